@@ -1,0 +1,1 @@
+"""AlphaFold 2 training and prediction in PyTorch, through fused kernels."""

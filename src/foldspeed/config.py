@@ -1,0 +1,213 @@
+"""Every size and rate of the model, its features, its loss and its training, and the presets that name them.
+
+The defaults are those of AlphaFold's initial training (Jumper et al. 2021, Supplementary Table 4).
+"""
+
+from dataclasses import asdict, dataclass, fields, is_dataclass, replace
+from typing import Any, get_args
+
+from foldspeed.errors import SettingError
+
+
+@dataclass(frozen=True)
+class PairConfig:
+    """The five layers that update a pair representation."""
+
+    width: int = 128
+    heads: int = 4
+    head_width: int = 32
+    triangle_width: int = 128
+    transition_factor: int = 4
+    dropout: float = 0.25
+
+
+@dataclass(frozen=True)
+class MSAConfig:
+    """A stack's depth, and the four layers of its blocks that read the MSA."""
+
+    blocks: int = 48
+    width: int = 256
+    heads: int = 8
+    head_width: int = 32
+    outer_width: int = 32
+    transition_factor: int = 4
+    dropout: float = 0.15
+    global_columns: bool = False  # The extra MSA's column attention, whose cost is linear in the rows.
+    outer_product_first: bool = False  # The multimer's order.
+
+
+@dataclass(frozen=True)
+class TemplateConfig:
+    blocks: int = 2
+    pair: PairConfig = PairConfig(width=64, head_width=16, triangle_width=64, transition_factor=2)
+    heads: int = 4
+    head_width: int = 16
+
+
+@dataclass(frozen=True)
+class StructureConfig:
+    layers: int = 8
+    width: int = 384
+    heads: int = 12
+    head_width: int = 16
+    query_points: int = 4
+    value_points: int = 8
+    torsion_width: int = 128
+    dropout: float = 0.1
+    length_unit: float = 10.0  # Ångströms in the network's own unit of length.
+
+
+@dataclass(frozen=True)
+class HeadsConfig:
+    plddt_width: int = 128
+    pae: bool = False
+
+
+@dataclass(frozen=True)
+class FeatureConfig:
+    """How much of an example the model sees. Fewer residues, rows or templates are not padded."""
+
+    crop: int = 256  # Training only.
+    clusters: int = 128
+    extra_rows: int = 1024
+    templates: int = 4
+    recycles: int = 3  # Prediction takes them all; training draws a number from 0 to this.
+    mask_rate: float = 0.15
+    clamp_rate: float = 0.9  # The share of training steps whose backbone FAPE is clamped.
+    block_deletion: bool = True  # Training only.
+
+
+@dataclass(frozen=True)
+class LossConfig:
+    """The weight of each term."""
+
+    backbone_fape: float = 0.5
+    sidechain_fape: float = 0.5
+    chi: float = 0.5
+    angle_norm: float = 0.01
+    violation: float = 0.0
+    distogram: float = 0.3
+    masked_msa: float = 2.0
+    plddt: float = 0.01
+    pae: float = 0.0
+    resolved: float = 0.0
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    learning_rate: float = 1e-3
+    warmup_steps: int = 1000
+    decay_start: int = 50_000  # From this step the rate falls in a straight line ...
+    decay_steps: int = 1  # ... for this many steps ...
+    decay_to: float = 0.95  # ... to this share of itself.
+    adam_beta2: float = 0.999
+    adam_eps: float = 1e-6
+    clip_norm: float = 0.1
+    average_decay: float = 0.999
+    checkpoint_activations: bool = True
+
+
+@dataclass(frozen=True)
+class Config:
+    """All that defines a model and how it is trained. `templates` is None in a model that reads none."""
+
+    name: str = "initial_training"
+    pair: PairConfig = PairConfig()
+    msa: MSAConfig = MSAConfig()
+    extra_msa: MSAConfig = MSAConfig(blocks=4, width=64, head_width=8, global_columns=True)
+    templates: TemplateConfig | None = TemplateConfig()
+    structure: StructureConfig = StructureConfig()
+    heads: HeadsConfig = HeadsConfig()
+    features: FeatureConfig = FeatureConfig()
+    loss: LossConfig = LossConfig()
+    train: TrainConfig = TrainConfig()
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_dict(cls, values: dict[str, Any]) -> "Config":
+        """The inverse of `to_dict`. A setting that is left out takes its default, so older files stay readable."""
+        return _parse(cls, values, "config")
+
+
+def _parse(kind: Any, value: Any, place: str) -> Any:
+    if options := get_args(kind):  # An optional section.
+        return None if value is None else _parse(options[0], value, place)
+    if not is_dataclass(kind):
+        if type(value) is not kind and not (kind is float and type(value) is int):
+            raise SettingError(f"{place} is {value!r}, but must be of type {kind.__name__}.")
+        if kind in (int, float) and not value >= 0:
+            raise SettingError(f"{place} is {value!r}, but cannot be negative.")
+        return value
+    if not isinstance(value, dict):
+        raise SettingError(f"{place} is {value!r}, but must be a table of settings.")
+    known = {field.name: field.type for field in fields(kind)}
+    if unknown := sorted(value.keys() - known.keys()):
+        raise SettingError(f"{place}.{unknown[0]} is not a setting of this version of foldspeed.")
+    build: Any = kind
+    return build(**{name: _parse(known[name], item, f"{place}.{name}") for name, item in value.items()})
+
+
+_FINETUNING = Config(
+    name="finetuning",
+    features=FeatureConfig(crop=384, clusters=512, extra_rows=5120),
+    loss=LossConfig(violation=1.0, resolved=0.01),
+    train=TrainConfig(learning_rate=5e-4, warmup_steps=0, decay_to=1.0),
+)
+
+_TINY = Config(
+    name="tiny",
+    pair=PairConfig(width=32, heads=2, head_width=8, triangle_width=16, transition_factor=2, dropout=0.05),
+    msa=MSAConfig(blocks=2, width=64, heads=4, head_width=16, outer_width=8, transition_factor=2, dropout=0.05),
+    extra_msa=MSAConfig(
+        blocks=1, width=16, heads=2, head_width=8, outer_width=8, transition_factor=2, dropout=0.05, global_columns=True
+    ),
+    templates=TemplateConfig(
+        blocks=1,
+        pair=PairConfig(width=16, heads=2, head_width=8, triangle_width=16, transition_factor=2, dropout=0.05),
+        heads=2,
+        head_width=8,
+    ),
+    structure=StructureConfig(layers=4, width=96, heads=4, value_points=4, torsion_width=32, dropout=0.0),
+    heads=HeadsConfig(plddt_width=32, pae=True),
+    features=FeatureConfig(crop=128, clusters=8, extra_rows=16, recycles=1, clamp_rate=0.5, block_deletion=False),
+    loss=LossConfig(pae=0.1, resolved=0.01),
+    train=TrainConfig(
+        learning_rate=3e-3,
+        warmup_steps=30,
+        decay_start=400,
+        decay_steps=600,
+        decay_to=0.1,
+        adam_beta2=0.99,
+        average_decay=0.95,
+        checkpoint_activations=False,
+    ),
+)
+
+
+def _released(number: int, ptm: bool) -> Config:
+    """One of DeepMind's five monomer models (Supplementary Table 5). Templates take 4 of the 512 MSA rows."""
+    templates = 4 if number <= 2 else 0
+    extra_rows = 1024 if number in (2, 5) else 5120
+    return replace(
+        _FINETUNING,
+        name=f"model_{number}{'_ptm' if ptm else ''}",
+        templates=TemplateConfig() if templates else None,
+        heads=HeadsConfig(pae=ptm),
+        features=FeatureConfig(crop=384, clusters=512 - templates, extra_rows=extra_rows, templates=templates),
+        loss=replace(_FINETUNING.loss, pae=0.1 if ptm else 0.0),
+    )
+
+
+PRESETS = {
+    config.name: config
+    for config in (Config(), _FINETUNING, *(_released(n, ptm) for n in range(1, 6) for ptm in (False, True)), _TINY)
+}
+
+
+def preset(name: str) -> Config:
+    """The configuration of that name."""
+    if name not in PRESETS:
+        raise SettingError(f"There is no preset {name!r}. Choose one of: {', '.join(PRESETS)}.")
+    return PRESETS[name]

@@ -1,0 +1,24 @@
+"""What readers hand to `features`, and what writers take: chains and alignments, as plain arrays."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(frozen=True, eq=False)
+class Chain:
+    """One protein chain with its atoms. A template laid on a query has '-' where it has no residue."""
+
+    sequence: str
+    positions: np.ndarray  # [n, 37, 3] float32, in Å; 0 where the mask is 0
+    mask: np.ndarray  # [n, 37] float32
+    id: str = "A"
+    resolution: float | None = None  # None if the file does not say; 0 if the method has none (NMR, a prediction)
+
+
+@dataclass(frozen=True, eq=False)
+class Alignment:
+    """A multiple sequence alignment. The first row is the query."""
+
+    rows: np.ndarray  # [rows, n] uint8: indices into ARNDCQEGHILKMFPSTWYVX-
+    deletions: np.ndarray  # [rows, n] int32: how many residues of that row were left out before each column
