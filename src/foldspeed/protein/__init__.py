@@ -1,0 +1,1 @@
+"""The chemistry and geometry of proteins, and scores that compare structures."""
