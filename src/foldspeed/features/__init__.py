@@ -1,0 +1,17 @@
+"""Alignments, templates and true structures in; what the model and its losses read out."""
+
+from foldspeed.features.alignments import single_sequence, unique_rows
+from foldspeed.features.batch import PER_PASS, Batch, pad
+from foldspeed.features.examples import prediction_features, training_features
+from foldspeed.features.sampling import MSASample
+
+__all__ = [
+    "PER_PASS",
+    "Batch",
+    "MSASample",
+    "pad",
+    "prediction_features",
+    "single_sequence",
+    "training_features",
+    "unique_rows",
+]
