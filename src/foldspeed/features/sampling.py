@@ -36,11 +36,11 @@ def sample_msa(alignment: Alignment, config: FeatureConfig, rng: np.random.Gener
     hidden = rng.random(masked.shape) < config.mask_rate
     rows, columns = np.nonzero(hidden)
     count = len(rows)
-    outcomes = [
+    outcomes: list[np.ndarray] = [
         rng.integers(UNKNOWN, size=count),
         alignment.rows[rng.integers(depth, size=count), columns],  # A random row's residue follows the profile.
         masked[rows, columns],
-        MASK,
+        np.array(MASK),
     ]
     masked[rows, columns] = np.choose(_CORRUPTION_EDGES.searchsorted(rng.random(count)), outcomes)
     return MSASample(centres, others[: config.extra_rows], masked, hidden)
