@@ -1,0 +1,73 @@
+"""Finding the files in a folder, and telling their kind from their names."""
+
+import os
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+from enum import Enum
+from pathlib import Path
+
+from foldspeed.errors import InputError
+
+
+class Kind(Enum):
+    FASTA = (".fasta", ".fa", ".faa", ".fas")
+    A3M = (".a3m", ".a2m")
+    STRUCTURE = (".pdb", ".cif", ".ent", ".mmcif")
+
+
+@dataclass
+class Remarks:
+    """What reading met on its way: `notes` on what it skipped or chose, `problems` for what it refused."""
+
+    notes: list[str] = field(default_factory=list, kw_only=True)
+    problems: list[InputError] = field(default_factory=list, kw_only=True)
+
+
+def kind_of(path: Path) -> Kind | None:
+    suffix = _without_gz(path).suffix.lower()
+    return next((kind for kind in Kind if suffix in kind.value), None)
+
+
+def stem_of(path: Path) -> str:
+    """A file's name without its extensions: `1abc.v2.PDB.gz` -> `1abc.v2`."""
+    return _without_gz(path).stem
+
+
+def is_folder(path: Path) -> bool:
+    """False also where the path cannot be examined, so that reading it as a file says why."""
+    return os.path.isdir(path)  # noqa: PTH112
+
+
+def find_files(folder: Path, kinds: Collection[Kind], remarks: Remarks, *, recursive: bool = False) -> list[Path]:
+    """The files of these kinds, in an order that depends only on their names. All else is remarked on."""
+    extensions = ", ".join(extension for kind in kinds for extension in kind.value)
+    visited = {folder.resolve()}
+
+    def walk(parent: Path) -> Iterator[Path]:
+        try:
+            entries = sorted(parent.iterdir(), key=lambda path: path.name)
+        except OSError as error:
+            message = f"The folder cannot be read: {error.strerror}. Check its path and permissions."
+            remarks.problems.append(InputError(parent, message))
+            return
+        for path in entries:
+            if path.name.startswith("."):  # Such as the ._x.pdb that macOS leaves beside x.pdb.
+                remarks.notes.append(f"{path}: skipped, as it is hidden.")
+            elif not is_folder(path):
+                if kind_of(path) in kinds:
+                    yield path
+                else:
+                    remarks.notes.append(f"{path}: skipped, as it does not end in one of {extensions}.")
+            elif not recursive:
+                remarks.notes.append(f"{path}: skipped, as folders within the folder are not read.")
+            elif path.resolve() in visited:
+                remarks.notes.append(f"{path}: skipped, as it is a folder already read under another name.")
+            else:
+                visited.add(path.resolve())
+                yield from walk(path)
+
+    return list(walk(folder))
+
+
+def _without_gz(path: Path) -> Path:
+    return Path(path.stem) if path.suffix.lower() == ".gz" else path
