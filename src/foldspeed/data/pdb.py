@@ -10,6 +10,7 @@ from foldspeed.data.text import AnyPath
 from foldspeed.errors import InputError
 
 _ATOM = re.compile(r"ATOM(?![A-Z])|HETATM", re.IGNORECASE)
+_LIKE_AN_ATOM = re.compile(r"[A-Z]{3} .[ \d-]{3}\d.   (?:[ \d-]{4}\.\d{3}){3}")
 _OTHER_RECORDS = ("TITLE ", "EXPDTA", "REMARK   2", "REMARK   3", "SEQRES", "MODRES", "TER")
 _WATERS = {"HOH", "DOD", "WAT", "SOL", "TIP"}
 _NUMBER = re.compile(r" *-?\d+ *|[A-Z][0-9A-Z]{3}")  # Past 9999, hybrid-36.
@@ -53,6 +54,8 @@ def _first_model(path: AnyPath, text: str) -> Iterator[str]:
             # CHARMM's residue names run on into the column where gemmi would read half a chain id.
             start = capitals[:20] + (line[20] if line[21] != " " else " ")
             yield start + line[21] + capitals[22:]
+        elif ended or capitals.startswith("#"):
+            continue
         elif capitals.startswith("SEQRES"):
             yield capitals[:10] + line[10:12] + capitals[12:]
         elif capitals.startswith(_OTHER_RECORDS):
@@ -61,6 +64,8 @@ def _first_model(path: AnyPath, text: str) -> Iterator[str]:
             return
         elif first_atom and capitals[:6].rstrip() == "END":
             ended = True
+        elif not capitals.startswith(("REMARK", "SIGATM")) and _LIKE_AN_ATOM.search(capitals):
+            raise InputError(path, f"This atom's line begins with {line[:6]!r}. Begin it with ATOM or HETATM.", number)
 
 
 def _check_atom(path: AnyPath, line: str, number: int) -> None:

@@ -27,6 +27,7 @@ _REPLACEMENTS = {
     "\r": "\n",
 }
 _CONTROL = re.compile(r"[\x02-\x08\x0e-\x19]")  # Not \x01, which joins the titles in NCBI's headers.
+_COLOUR = re.compile(r"\x1b\[[\d;]*[mK]")  # Left by a coloured grep.
 _SAMPLE = 4096
 
 
@@ -37,6 +38,7 @@ def read_text(path: AnyPath) -> str:
         raise InputError(path, "This is a binary file, not text. Unpack it, or save it as plain text.")
     for old, new in _REPLACEMENTS.items():
         text = text.replace(old, new)
+    text = _COLOUR.sub("", text)
     if not text or text.isspace():
         raise InputError(path, "The file is empty. Fill it in or remove it.")
     return text
