@@ -109,6 +109,11 @@ def test_modified_residues_stay_and_ligands_go(read):
     assert chain.positions[0, ATOM_INDEX["SD"], 0] == 5
 
 
+@pytest.mark.parametrize("between", ["", "TER\n"])
+def test_a_bound_dipeptide_is_not_part_of_the_chain(read, between):
+    assert read(trace("MET LYS") + between + trace("HIS ALA", 900, record="HETATM"))[0].sequence == "MK"
+
+
 def test_ter_at_a_break_loses_nothing(read):
     assert read(trace("MET LYS") + "TER\n" + trace("THR ALA", 7) + "TER\n")[0].sequence == "MKTA"
 

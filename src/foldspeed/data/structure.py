@@ -28,6 +28,7 @@ _LETTERS = {
 }
 _ATOM_NAMES = {("MSE", "SE"): "SD", ("SEC", "SE"): "SG", ("ILE", "CD"): "CD1"}
 _NO_RESOLUTION = re.compile("NMR|THEORETICAL|PREDICT", re.IGNORECASE)
+_LIGAND = 4  # Residues. A longer peptide is a chain, whatever its records are called.
 _FAR = 1e6  # Å
 
 
@@ -61,17 +62,17 @@ def _protein_residues(chain: gemmi.Chain) -> list[gemmi.Residue]:
         # Two kinds of residue may share a place as alternatives.
         if not (residues and residue.seqid == residues[-1].seqid and any(atom.has_altloc() for atom in residue)):
             residues.append(residue)
-    # Writers disagree on HETATM and TER, so a bond to a neighbour counts for more than either.
-    bonds = [False, *(_bonded(*pair) for pair in pairwise(residues)), False]
-    certain = [
-        place
-        for place, residue in enumerate(residues)
-        if bonds[place]
-        or bonds[place + 1]
-        or residue.entity_type == gemmi.EntityType.Polymer
-        or (residue.entity_type == gemmi.EntityType.Unknown and residue.het_flag != "H")
-    ]
-    return residues[certain[0] : certain[-1] + 1] if certain else []
+    breaks = [place for place, pair in enumerate(pairwise(residues), 1) if not _bonded(*pair)]
+    runs = [(start, end) for start, end in pairwise([0, *breaks, len(residues)]) if _of_polymer(residues[start:end])]
+    return residues[runs[0][0] : runs[-1][1]] if runs else []
+
+
+def _of_polymer(run: list[gemmi.Residue]) -> bool:
+    """Writers disagree on HETATM and TER, so residues that are bonded to each other are judged together."""
+    if len(run) > _LIGAND or any(residue.entity_type == gemmi.EntityType.Polymer for residue in run):
+        return True
+    undeclared = len(run) > 1 or any(residue.entity_type == gemmi.EntityType.Unknown for residue in run)
+    return undeclared and any(residue.het_flag != "H" for residue in run)
 
 
 def _bonded(first: gemmi.Residue, second: gemmi.Residue) -> bool:
