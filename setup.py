@@ -1,0 +1,64 @@
+"""Build the CPU kernels: one plain shared library per instruction set, with no Python or torch headers.
+
+A build that fails is left out and the install goes on, so that a machine with no compiler still gets `tiled`.
+"""
+
+import os
+import platform
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import BaseError, CCompilerError
+
+COMMON = ["-std=c++17", "-O3", "-g0", "-fvisibility=hidden", "-ffp-contract=fast", "-fno-math-errno", "-fno-wrapv"]
+AVX2 = ["-mavx2", "-mfma"]
+AVX512 = [
+    *AVX2,
+    "-mavx512f",
+    "-mavx512bw",
+    "-mavx512dq",
+    "-mavx512vl",
+    "-Wno-uninitialized",
+]  # GCC 12 misreads its header.
+BUILDS = {"portable": []}
+if platform.machine().lower() in ("x86_64", "amd64"):
+    BUILDS |= {"avx2": AVX2, "avx512": AVX512, "avx512_bf16": [*AVX512, "-mavx512bf16", "-DFS_BF16_DOT"]}
+
+
+class BuildKernels(build_ext):
+    def get_ext_filename(self, name: str) -> str:
+        # The hyphen keeps Python from taking the file for a module.
+        *packages, build = name.split(".")
+        return str(Path(*packages, f"kernels-{build}.so"))
+
+    def build_extensions(self) -> None:
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            list(pool.map(self.build_extension, self.extensions))
+
+    def build_extension(self, extension: Extension) -> None:
+        target = Path(self.get_ext_fullpath(extension.name))
+        target.unlink(missing_ok=True)
+        try:
+            # The builds share their sources, so each needs a folder of its own for objects.
+            folder = str(Path(self.build_temp, extension.name))
+            objects = self.compiler.compile(extension.sources, folder, extra_postargs=extension.extra_compile_args)
+            self.compiler.link_shared_object(objects, str(target), target_lang="c++")
+        except (BaseError, CCompilerError) as error:
+            self.warn(f"leaving out {target.name}: {error}")
+
+
+setup(
+    cmdclass={"build_ext": BuildKernels},
+    ext_modules=[
+        Extension(
+            f"foldspeed.ops.native.{name}",
+            sources=sorted(path.as_posix() for path in Path("csrc").rglob("*.cpp")),
+            extra_compile_args=COMMON + flags,
+            optional=True,
+        )
+        for name, flags in BUILDS.items()
+        if os.name == "posix"
+    ],
+)

@@ -1,0 +1,85 @@
+"""What the ops take beside their input. Ops never see a module, and read the weights anew on every call."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Affine(NamedTuple):
+    """The parameters of an `nn.Linear` or an `nn.LayerNorm`, in its own layout."""
+
+    weight: Tensor
+    bias: Tensor | None = None
+
+    def outputs(self, part: slice) -> "Affine":
+        """The same layer, with only some of its outputs."""
+        return Affine(self.weight[part], None if self.bias is None else self.bias[part])
+
+
+class PairBiasWeights(NamedTuple):
+    norm: Affine
+    projection: Affine
+
+
+class AttentionWeights(NamedTuple):
+    """Each projection has its heads side by side. In global attention, `key` and `value` have a single head."""
+
+    norm: Affine
+    query: Affine
+    key: Affine
+    value: Affine
+    gate: Affine | None
+    output: Affine
+
+
+class TriangleWeights(NamedTuple):
+    norm: Affine
+    left: Affine
+    left_gate: Affine | None
+    right: Affine
+    right_gate: Affine | None
+    product_norm: Affine
+    output: Affine
+    gate: Affine | None
+
+    def channels(self, part: slice) -> "TriangleWeights":
+        """The same weights, with only some channels of the two operands."""
+        left_gate, right_gate = (
+            None if gate is None else gate.outputs(part) for gate in (self.left_gate, self.right_gate)
+        )
+        return TriangleWeights(
+            self.norm, self.left.outputs(part), left_gate, self.right.outputs(part), right_gate, *self[5:]
+        )
+
+
+class OuterWeights(NamedTuple):
+    norm: Affine
+    left: Affine
+    right: Affine
+
+
+class TransitionWeights(NamedTuple):
+    """The hidden layer is relu(expand(x)), or, if `swish` is given, expand(x) * silu(swish(x))."""
+
+    norm: Affine
+    expand: Affine
+    swish: Affine | None
+    contract: Affine
+
+
+class Residual(NamedTuple):
+    """Asks an op for `base + scale * update` in place of the bare update.
+
+    `scale` is dropout: it broadcasts against the update, and takes no gradient. `inplace` lets the op write its result
+    over `base`, which it does only with gradients off. Use the result either way.
+    """
+
+    base: Tensor
+    scale: Tensor | None = None
+    inplace: bool = False
+
+
+def may_overwrite(residual: Residual | None) -> bool:
+    # A compiler plans its own memory.
+    return residual is not None and residual.inplace and not (torch.is_grad_enabled() or torch.compiler.is_compiling())

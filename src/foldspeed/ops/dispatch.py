@@ -1,0 +1,199 @@
+"""The ops as layers call them: each checks its arguments, settles the precision and hands over to a backend."""
+
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from foldspeed.ops import reference, tiled
+from foldspeed.ops.arguments import (
+    Affine,
+    AttentionWeights,
+    OuterWeights,
+    PairBiasWeights,
+    Residual,
+    TransitionWeights,
+    TriangleWeights,
+)
+from foldspeed.ops.backends import check_name, choose
+from foldspeed.ops.native import functions as native
+from foldspeed.ops.shards import WHOLE, Shards
+
+_MODULES = {"native": native, "tiled": tiled, "reference": reference}
+
+
+def compute_dtype(x: Tensor) -> torch.dtype:
+    """The dtype of the matrix products on `x`: autocast's where that is on, otherwise its own."""
+    device = x.device.type
+    if x.dtype != torch.float64 and device != "meta" and torch.is_autocast_enabled(device):
+        return torch.get_autocast_dtype(device)
+    return x.dtype
+
+
+@torch.compiler.assume_constant_result
+def _backend_name(backend: str, device: str, stored: torch.dtype, computed: torch.dtype) -> str:
+    return choose(backend, device, stored, computed).backend
+
+
+def _refuse_dtensors(tensors: Iterable[Tensor]) -> None:
+    # No DTensor can exist until its module has been imported, which is slow.
+    if torch.compiler.is_compiling() or (module := sys.modules.get("torch.distributed.tensor")) is None:
+        return
+    if any(isinstance(tensor, module.DTensor) for tensor in tensors):
+        raise TypeError("A fused op was given a DTensor. Its weights must be whole: leave this layer out of the plan.")
+
+
+def _fit(tensor: Tensor, shape: tuple[int, ...], name: str) -> Tensor:
+    """The tensor, broadcast to `shape`."""
+    sizes = zip(reversed(tensor.shape), reversed(shape), strict=False)
+    if tensor.ndim > len(shape) or any(size not in (1, wanted) for size, wanted in sizes):
+        raise ValueError(f"The {name} has shape {list(tensor.shape)}, which does not fit {list(shape)}.")
+    return tensor if tensor.shape == shape else tensor.expand(shape)
+
+
+def _token_mask(mask: Tensor | None, x: Tensor) -> Tensor | None:
+    return None if mask is None else _fit(mask.detach(), x.shape[:-1], "mask")
+
+
+@dataclass(frozen=True)
+class Ops:
+    """Every op, on one backend.
+
+    An input `x` is [..., rows, n, channels] with any strides, and a mask is [..., rows, n] of 0 and 1. An op returns
+    a fresh tensor of its input's dtype: the update, or with a `residual` the sum. Precision follows `torch.autocast`.
+    """
+
+    backend: str = "auto"
+
+    def __post_init__(self) -> None:
+        check_name(self.backend)
+
+    def _pick(self, x: Tensor, weights: Iterable[Affine | None] = ()) -> tuple[ModuleType, torch.dtype]:
+        _refuse_dtensors([x, *(layer.weight for layer in weights if layer is not None)])
+        if x.ndim < 3 or not x.is_floating_point():
+            raise ValueError(f"Expected floats of shape [..., rows, n, channels], but got {x.dtype} {list(x.shape)}.")
+        dtype = compute_dtype(x)
+        return _MODULES[_backend_name(self.backend, x.device.type, x.dtype, dtype)], dtype
+
+    def pair_bias(self, x: Tensor, weights: PairBiasWeights, eps: float = 1e-5) -> Tensor:
+        """norm -> one value per head, as [..., heads, rows, n]."""
+        module, dtype = self._pick(x, weights)
+        return module.pair_bias(x, weights, eps, dtype)
+
+    def gated_attention(
+        self,
+        x: Tensor,
+        mask: Tensor | None,
+        bias: Tensor | None,
+        weights: AttentionWeights,
+        heads: int,
+        residual: Residual | None = None,
+        eps: float = 1e-5,
+    ) -> Tensor:
+        """Self-attention within each row. All rows share the bias, [..., heads, n, n]."""
+        module, dtype = self._pick(x, weights)
+        if bias is not None:
+            bias = _fit(bias, (*x.shape[:-3], heads, x.shape[-2], x.shape[-2]), "bias")
+        return module.gated_attention(x, _token_mask(mask, x), bias, weights, heads, residual, eps, dtype)
+
+    def global_attention(
+        self,
+        x: Tensor,
+        mask: Tensor | None,
+        weights: AttentionWeights,
+        heads: int,
+        residual: Residual | None = None,
+        eps: float = 1e-5,
+    ) -> Tensor:
+        """Attention within each row, whose only query is the row's mean."""
+        module, dtype = self._pick(x, weights)
+        return module.global_attention(x, _token_mask(mask, x), weights, heads, residual, eps, dtype)
+
+    def triangle_multiplication(
+        self,
+        x: Tensor,
+        mask: Tensor | None,
+        weights: TriangleWeights,
+        shards: Shards = WHOLE,
+        residual: Residual | None = None,
+        eps: float = 1e-5,
+    ) -> Tensor:
+        """The update from sum over k of left[i, k] right[j, k]. The rows of all shards together are n.
+
+        For incoming edges, transpose the pair.
+        """
+        module, dtype = self._pick(x, weights)
+        if shards.size == 1 and x.shape[-3] != x.shape[-2]:
+            raise ValueError(f"A whole pair is square, but this one has shape {list(x.shape)}. Pass its `shards`.")
+        return module.triangle_multiplication(x, _token_mask(mask, x), weights, shards, residual, eps, dtype)
+
+    def outer_operands(
+        self, x: Tensor, mask: Tensor | None, weights: OuterWeights, eps: float = 1e-5
+    ) -> tuple[Tensor, Tensor]:
+        """norm -> two masked projections: [..., residues, sequences, c] -> each [..., residues, width, sequences]."""
+        module, dtype = self._pick(x, weights)
+        both = module.outer_operands(x, _token_mask(mask, x), weights, eps, dtype)
+        return both.split([weights.left.weight.shape[0], weights.right.weight.shape[0]], -2)
+
+    def outer_product_mean(
+        self, a: Tensor, b: Tensor, count: Tensor, output: Affine, residual: Residual | None = None, eps: float = 1e-3
+    ) -> Tensor:
+        """output(sum over sequences of a[i] x b[j]) / (count[i, j] + eps), as [..., i, j, c]."""
+        module, dtype = self._pick(a, [output])
+        divisor = count.detach().to(torch.promote_types(dtype, torch.float32)) + eps
+        divisor = _fit(divisor, (*a.shape[:-2], b.shape[-3]), "count")
+        return module.outer_product_mean(a, b, divisor, output, residual, dtype)
+
+    def transition(
+        self, x: Tensor, weights: TransitionWeights, residual: Residual | None = None, eps: float = 1e-5
+    ) -> Tensor:
+        """norm -> linear -> ReLU or SwiGLU -> linear."""
+        module, dtype = self._pick(x, weights)
+        return module.transition(x, weights, residual, eps, dtype)
+
+    def attention(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        bias: Tensor | None = None,
+        mask: Tensor | None = None,
+        scale: float | None = None,
+    ) -> Tensor:
+        """The bare core: see `foldspeed.attention`."""
+        if q.ndim < 4 or k.shape != v.shape or k.shape[:-3] != q.shape[:-3] or k.shape[-2:] != q.shape[-2:]:
+            raise ValueError(
+                "Expected q [..., rows, nq, heads, dim] and k, v [..., rows, nk, heads, dim], "
+                f"but got {list(q.shape)}, {list(k.shape)} and {list(v.shape)}."
+            )
+        module, dtype = self._pick(q)
+        if bias is not None:
+            bias = _fit(bias, (*q.shape[:-4], 1, q.shape[-2], q.shape[-3], k.shape[-3]), "bias").squeeze(-4)
+        if mask is not None:
+            if mask.dtype != torch.bool and not mask.is_floating_point():
+                raise ValueError(
+                    f"The mask is {mask.dtype}. Give bool (True = attend), or floats to add to the scores."
+                )
+            mask = _fit(mask, k.shape[:-2], "mask")
+        return module.attention(q, k, v, bias, mask, q.shape[-1] ** -0.5 if scale is None else scale, dtype)
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    bias: Tensor | None = None,
+    mask: Tensor | None = None,
+    scale: float | None = None,
+    backend: str = "auto",
+) -> Tensor:
+    """softmax(scale q k + bias) v within each row, without storing the scores.
+
+    q is [..., rows, nq, heads, dim], and so is the result. k and v are [..., rows, nk, heads, dim], and the bias is
+    [..., 1, heads, nq, nk]. The mask is [..., rows, nk]: either bool, with True for a key to attend to, or float, which
+    is added to the scores and takes a gradient. A fully masked row averages v. The scale defaults to 1 / sqrt(dim).
+    """
+    return Ops(backend).attention(q, k, v, bias, mask, scale)

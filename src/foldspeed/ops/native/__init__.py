@@ -1,0 +1,1 @@
+"""The C++ kernels in `csrc/`, loaded with ctypes and registered as torch operators."""

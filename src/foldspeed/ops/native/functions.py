@@ -1,0 +1,202 @@
+"""The ops on the C++ kernels, which take one sample at a time, and weights and masks in float32."""
+
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from foldspeed.ops.arguments import (
+    Affine,
+    AttentionWeights,
+    OuterWeights,
+    PairBiasWeights,
+    Residual,
+    TransitionWeights,
+    TriangleWeights,
+)
+from foldspeed.ops.native import triangle
+from foldspeed.ops.native.library import Variable
+from foldspeed.ops.native.operator import Launch, Operator, empty_like
+from foldspeed.ops.shards import WHOLE, Shards
+
+_NO_LAYER = (Variable(), Variable())
+
+
+def _names(layers: Iterable[str]) -> str:
+    return " ".join(f"{layer}_weight {layer}_bias" for layer in layers)
+
+
+def _fused(kernel: str) -> Callable[[Launch], None]:
+    return lambda run: run.build.call(kernel, run.backward, *run.inputs, run.out, run.scale, run.addend, *run.settings)
+
+
+def _update_from(position: int) -> Callable[..., Tensor]:
+    """Allocates an output like the first input, as wide as the weight at `position` makes it."""
+    return lambda *inputs: empty_like(inputs[0], (*inputs[0].shape[:2], inputs[position].shape[0]))
+
+
+def _launch_attention(run: Launch) -> None:
+    q, k, v, bias, mask, offsets = run.inputs
+    (heads, factor), additive = run.settings, offsets.value is not None
+    run.build.call(
+        "attention", run.backward, q, k, v, bias, offsets if additive else mask, run.out, heads, additive, factor
+    )
+
+
+def _launch_pair_bias(run: Launch) -> None:
+    x, *weights = run.inputs
+    first, second = (*_NO_LAYER, run.out), (*_NO_LAYER, *_NO_LAYER, Variable())
+    run.build.call("project", run.backward, x, Variable(), *weights, *first, *second, None, *run.settings)
+
+
+def _launch_outer_operands(run: Launch) -> None:
+    before, left, right = run.inputs[:4], run.inputs[4:6], run.inputs[6:]
+    assert left[0].value is not None
+    a, b = (
+        Variable(*(None if x is None else x.transpose(0, 1)[part] for x in run.out))
+        for part in (slice(len(left[0].value)), slice(len(left[0].value), None))
+    )
+    run.build.call("project", run.backward, *before, *left, *_NO_LAYER, a, *right, *_NO_LAYER, b, None, *run.settings)
+
+
+_ATTENTION = Operator(
+    "attention",
+    "q k v bias mask offsets",
+    "int heads, float factor",
+    lambda q, *_: q.new_empty(q.shape),
+    _launch_attention,
+)
+_PAIR_BIAS = Operator(
+    "pair_bias",
+    f"x {_names(PairBiasWeights._fields)}",
+    "float eps",
+    lambda x, *w: x.new_empty(w[2].shape[0], *x.shape[:2]),
+    _launch_pair_bias,
+)
+_GATED, _GLOBAL = (
+    Operator(
+        name, f"x mask bias {_names(AttentionWeights._fields)}", "int heads, float eps", _update_from(-2), _fused(name)
+    )
+    for name in ("gated_attention", "global_attention")
+)
+_TRIANGLE = Operator(
+    "triangle_multiplication",
+    f"x mask {_names(TriangleWeights._fields)}",
+    "float eps",
+    _update_from(-4),
+    triangle.launch,
+)
+_OUTER_OPERANDS = Operator(
+    "outer_operands",
+    f"x mask {_names(OuterWeights._fields)}",
+    "float eps",
+    lambda x, _, *w: x.new_empty(x.shape[0], w[2].shape[0] + w[4].shape[0], x.shape[1]),
+    _launch_outer_operands,
+)
+_OUTER_PRODUCT = Operator(
+    "outer_product_mean",
+    "a b divisor weight bias",
+    "",
+    lambda a, b, _, weight, bias: a.new_empty(a.shape[0], b.shape[0], weight.shape[0]),
+    _fused("outer_product_mean"),
+)
+_TRANSITION = Operator(
+    "transition", f"x {_names(TransitionWeights._fields)}", "float eps", _update_from(-2), _fused("transition")
+)
+
+
+def _float32(x: Tensor | None) -> Tensor | None:
+    return x if x is None or x.dtype == torch.float32 else x.float()
+
+
+def _run(
+    operator: Operator,
+    data: Sequence[Tensor | None],
+    weights: Iterable[Affine | None],
+    residual: Residual | None,
+    dtype: torch.dtype,
+    *settings: Any,
+    shards: Shards = WHOLE,
+) -> Tensor:
+    """Run on each sample of `data`, whose first tensor has three axes after those of the batch."""
+    flat = [_float32(x) for layer in weights for x in ((None, None) if layer is None else layer)]
+    assert data[0] is not None
+    batch = data[0].shape[:-3]
+    if not batch:
+        return operator([*data, *flat], residual, dtype, *settings, shards=shards)
+
+    def samples(x: Tensor | None) -> Iterable[Tensor | None]:
+        return itertools.repeat(None) if x is None else x.flatten(0, len(batch) - 1).unbind()
+
+    base = None if residual is None else residual.base
+    scale = None if residual is None or residual.scale is None else residual.scale.expand_as(residual.base)
+    results = []
+    for *inputs, own_base, own_scale in zip(*map(samples, (*data, base, scale)), strict=False):
+        own = None if own_base is None else Residual(inputs[0] if base is data[0] else own_base, own_scale)
+        results.append(operator([*inputs, *flat], own, dtype, *settings, shards=shards))
+    return (results[0][None] if len(results) == 1 else torch.stack(results)).unflatten(0, batch)
+
+
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, mask: Tensor | None, scale: float, dtype: torch.dtype
+) -> Tensor:
+    masks = (_float32(mask), None) if mask is not None and mask.dtype == torch.bool else (None, _float32(mask))
+    data = [q.flatten(-2), k.flatten(-2), v.flatten(-2), _float32(bias), *masks]
+    return _run(_ATTENTION, data, [], None, dtype, q.shape[-2], float(scale)).unflatten(-1, q.shape[-2:])
+
+
+def pair_bias(x: Tensor, w: PairBiasWeights, eps: float, dtype: torch.dtype) -> Tensor:
+    return _run(_PAIR_BIAS, [x], w, None, dtype, float(eps))
+
+
+def gated_attention(
+    x: Tensor,
+    mask: Tensor | None,
+    bias: Tensor | None,
+    w: AttentionWeights,
+    heads: int,
+    residual: Residual | None,
+    eps: float,
+    dtype: torch.dtype,
+) -> Tensor:
+    return _run(_GATED, [x, _float32(mask), _float32(bias)], w, residual, dtype, heads, float(eps))
+
+
+def global_attention(
+    x: Tensor,
+    mask: Tensor | None,
+    w: AttentionWeights,
+    heads: int,
+    residual: Residual | None,
+    eps: float,
+    dtype: torch.dtype,
+) -> Tensor:
+    return _run(_GLOBAL, [x, _float32(mask), None], w, residual, dtype, heads, float(eps))
+
+
+def triangle_multiplication(
+    x: Tensor,
+    mask: Tensor | None,
+    w: TriangleWeights,
+    shards: Shards,
+    residual: Residual | None,
+    eps: float,
+    dtype: torch.dtype,
+) -> Tensor:
+    return _run(_TRIANGLE, [x, _float32(mask)], w, residual, dtype, float(eps), shards=shards)
+
+
+def outer_operands(x: Tensor, mask: Tensor | None, w: OuterWeights, eps: float, dtype: torch.dtype) -> Tensor:
+    return _run(_OUTER_OPERANDS, [x, _float32(mask)], w, None, dtype, float(eps))
+
+
+def outer_product_mean(
+    a: Tensor, b: Tensor, divisor: Tensor, output: Affine, residual: Residual | None, dtype: torch.dtype
+) -> Tensor:
+    return _run(_OUTER_PRODUCT, [a, b, divisor], [output], residual, dtype)
+
+
+def transition(x: Tensor, w: TransitionWeights, residual: Residual | None, eps: float, dtype: torch.dtype) -> Tensor:
+    return _run(_TRANSITION, [x], w, residual, dtype, float(eps))

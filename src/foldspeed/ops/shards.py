@@ -1,0 +1,43 @@
+"""How the rows of the MSA and of the pair are shared between processes."""
+
+from torch import Tensor
+
+
+class Shards:
+    """The moves of dynamic axial parallelism. This class is the case of one process, where nothing moves.
+
+    A subclass holds some of the rows on each of `size` ranks, not always as many on each. `split`, `gather` and
+    `transpose` must have their true adjoints as backward. `total` is the length of the sharded axis over all ranks.
+    """
+
+    size = 1
+
+    def split(self, whole: Tensor, dim: int) -> Tensor:
+        """This rank's part of a tensor that every rank holds."""
+        return whole
+
+    def gather(self, part: Tensor, dim: int, total: int) -> Tensor:
+        """The parts of all ranks, joined."""
+        return part
+
+    def scatter_sum(self, whole: Tensor, dim: int) -> Tensor:
+        """This rank's part of the sum over ranks: the adjoint of `gather`."""
+        return whole
+
+    def transpose(self, part: Tensor, total: int) -> Tensor:
+        """[some rows, columns, c] -> [some columns, rows, c]."""
+        return part.transpose(-3, -2)
+
+
+WHOLE = Shards()
+
+GROUP_BYTES = 2**25  # An operand this small is not worth reading the input again for.
+
+
+def channel_groups(channels: int, n: int, element_bytes: int, ranks: int) -> list[slice]:
+    """Triangle multiplication's channels, in groups whose gathered operand is a quarter of a rank's share of the pair.
+
+    The groups depend on no rank's own number of rows, since all ranks gather together.
+    """
+    count = max(1, min(4 * ranks, channels, -(-n * n * channels * element_bytes // GROUP_BYTES)))
+    return [slice(channels * i // count, channels * (i + 1) // count) for i in range(count)]
