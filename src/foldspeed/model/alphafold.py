@@ -1,0 +1,127 @@
+"""The whole network, with its recycling (Algorithms 2 and 31)."""
+
+import os
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from foldspeed.config import Config, preset
+from foldspeed.features import PER_PASS, Batch
+from foldspeed.model.embedders import ExtraMSA, InputEmbedder, Recycled, RecyclingEmbedder
+from foldspeed.model.heads import Heads
+from foldspeed.model.structure import StructureModule
+from foldspeed.model.templates import TemplateEmbedder
+from foldspeed.nn import EvoformerStack, Layer, Linear
+from foldspeed.nn.dropout import seeds
+from foldspeed.protein.atoms import pseudo_beta
+from foldspeed.protein.precision import full_precision
+from foldspeed.weights import State, read_weights, save_weights
+
+
+class AlphaFold(Layer):
+    """Monomer AlphaFold 2. It takes one example, and makes as many passes as that has MSA samples.
+
+    Only the last pass takes gradients. In training, `batch["dropout_seed"]` fixes the dropout; without it, dropout
+    follows torch's generator. The result holds, for n residues and L layers of the structure module:
+
+        atom_positions [n, 37, 3], atom14_positions [n, 14, 3]   in Å, and 0 for absent atoms
+        plddt [n]                                                from 0 to 100
+        pae [n, n], ptm []                                       with a pTM head, in eval mode
+        single, structure_single [n, c], pair [n, n, c]          the representations
+        backbone_frames [L, n, 12], group_frames [n, 8, 12]      as `Frames.flat` gives them
+        angles, raw_angles [L, n, 7, 2]                          sine and cosine, and before they are normalised
+        plddt_logits, distogram_logits, pae_logits, masked_msa_logits, resolved_logits
+    """
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.config = config
+        self.inputs, self.recycling = InputEmbedder(config), RecyclingEmbedder(config)
+        self.templates = None if config.templates is None else TemplateEmbedder(config, config.templates)
+        self.extra_msa = ExtraMSA(config)
+        self.evoformer = EvoformerStack(None, config.msa, config.pair, config.train.checkpoint_activations)
+        self.single = Linear(config.msa.width, config.structure.width)
+        self.structure = StructureModule(config.structure, config.pair.width)
+        self.heads = Heads(config)
+
+    @classmethod
+    def from_preset(cls, name: str) -> Self:
+        """A model with AlphaFold's random initial weights, in training mode."""
+        return cls(preset(name))
+
+    @classmethod
+    def from_file(cls, path: str | os.PathLike[str]) -> Self:
+        """A model from DeepMind's .npz or our .safetensors, in eval mode. The file decides the configuration."""
+
+        def outline(config: Config) -> State:
+            nonlocal model
+            with torch.device("meta"):
+                model = cls(config)
+            return model.state_dict()
+
+        model: Self
+        _, state = read_weights(path, outline)
+        model.load_state_dict(state, assign=True)
+        return model.eval()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the weights and the configuration as .safetensors, for `from_file`."""
+        save_weights(path, self.config, self.state_dict())
+
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        dtype = torch.promote_types(self.single.weight.dtype, torch.float32)
+        batch = {key: x.to(dtype) if x.is_floating_point() else x for key, x in batch.items()}
+        if self.templates is None and len(batch.get("template_mask", ())):
+            raise ValueError(f"The batch has templates, but {self.config.name} reads none. Leave them out.")
+        passes = [
+            batch | {key: batch[key][i] for key in PER_PASS if key in batch} for i in range(len(batch["msa_feat"]))
+        ]
+        *early_seeds, last_seed = seeds(batch.get("dropout_seed"), len(passes), self.training, batch["aatype"].device)
+
+        recycled = None
+        with torch.no_grad():
+            for features, seed in zip(passes, early_seeds, strict=False):
+                recycled = self._pass(features, recycled, seed, heads=False)[1]
+        # Autocast has cached weights that were cast without a gradient.
+        torch.clear_autocast_cache()
+        return self._pass(passes[-1], recycled, last_seed, heads=True)[0]
+
+    def _pass(
+        self, batch: Batch, recycled: Recycled | None, seed: Tensor | None, heads: bool
+    ) -> tuple[dict[str, Tensor], Recycled]:
+        mask, msa_mask = batch["seq_mask"], batch["msa_mask"]
+        pair_mask, clusters = mask[:, None] * mask, len(msa_mask)
+        template_seed, extra_seed, evoformer_seed, structure_seed = seeds(seed, 4, self.training, mask.device)
+
+        msa, pair = self.recycling(*self.inputs(batch), recycled)
+        if self.templates is not None and len(batch.get("template_mask", ())):
+            update, rows, rows_mask = self.templates(batch, pair, pair_mask, template_seed)
+            msa, pair, msa_mask = torch.cat([msa, rows]), pair + update, torch.cat([msa_mask, rows_mask])
+            del update
+        elif self.templates is not None and torch.is_grad_enabled():
+            msa = _Unused.apply(msa, *self.templates.parameters())
+        pair = self.extra_msa(batch, pair, pair_mask, extra_seed)
+        msa, pair = self.evoformer(self.shards.split(msa, 0), pair, msa_mask, pair_mask, evoformer_seed, inplace=True)
+        columns = self.shards.transpose(msa, len(msa_mask))[:, :clusters]
+        first_row = self.shards.gather(columns[:, 0], 0, len(mask)).clone()
+
+        with full_precision(pair):
+            out = {"single": self.single(first_row.to(mask.dtype)), "pair": pair.to(mask.dtype)}
+            out |= self.structure(out["single"], out["pair"], batch["aatype"], mask, structure_seed)
+            if heads:
+                out |= self.heads(columns.to(mask.dtype), out["pair"], out["single"], out["structure_single"], mask)
+        return out, Recycled(first_row, pair, pseudo_beta(batch["aatype"], out["atom_positions"]))
+
+
+class _Unused(torch.autograd.Function):
+    """Gives parameters that a pass left out a gradient of zero, as optimizers and data parallelism need one for all."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, *parameters: Tensor) -> Tensor:
+        ctx.save_for_backward(*parameters)
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
+        return grad, *map(torch.zeros_like, ctx.saved_tensors)

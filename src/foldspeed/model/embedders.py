@@ -1,0 +1,91 @@
+"""From features, and from the pass before, to the Evoformer's inputs."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from foldspeed.config import Config
+from foldspeed.features import Batch
+from foldspeed.nn import EvoformerStack, Layer, Linear
+from foldspeed.protein.residues import MASK
+
+_TARGET_FEATURES, _MSA_FEATURES = 22, 49
+_MAX_OFFSET = 32
+_RECYCLED_BINS = (3.25, 20.75, 15)
+
+
+def one_hot(index: Tensor, classes: int, dtype: torch.dtype) -> Tensor:
+    """Unlike torch's, it makes no int64 tensor of the full size."""
+    return (index[..., None] == torch.arange(classes, device=index.device)).to(dtype)
+
+
+def squared_distances(rows: Tensor, columns: Tensor) -> Tensor:
+    # From differences: the shortcut through a matrix product can move a distance into the next bin.
+    return (rows[:, None] - columns).square().sum(-1)
+
+
+def distance_bins(rows: Tensor, columns: Tensor, first: float, last: float, count: int) -> Tensor:
+    """Points [rows, 3] and [n, 3] -> one-hot [rows, n, count], with no bin for distances under `first`."""
+    lower = torch.linspace(first, last, count, dtype=rows.dtype, device=rows.device).square()
+    return one_hot(torch.bucketize(squared_distances(rows, columns), lower) - 1, count, rows.dtype)
+
+
+class InputEmbedder(Layer):
+    """The first MSA and pair (Algorithms 3 and 4)."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.target, self.msa = Linear(_TARGET_FEATURES, config.msa.width), Linear(_MSA_FEATURES, config.msa.width)
+        self.left, self.right = Linear(_TARGET_FEATURES, config.pair.width), Linear(_TARGET_FEATURES, config.pair.width)
+        self.offsets = Linear(2 * _MAX_OFFSET + 1, config.pair.width)
+
+    def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """-> the whole msa [s, n, c], and pair [rows, n, c]."""
+        target, index = batch["target_feat"], batch["residue_index"]
+        offsets = (self.shards.split(index, 0)[:, None] - index).clamp(-_MAX_OFFSET, _MAX_OFFSET) + _MAX_OFFSET
+        pair = self.left(self.shards.split(target, 0))[:, None] + self.right(target)
+        pair = pair + self.offsets(one_hot(offsets, self.offsets.in_features, target.dtype))
+        return self.msa(batch["msa_feat"]) + self.target(target), pair
+
+
+class Recycled(NamedTuple):
+    """What one pass hands to the next."""
+
+    first_row: Tensor  # [n, c]
+    pair: Tensor  # [rows, n, c]
+    pseudo_beta: Tensor  # [n, 3]
+
+
+class RecyclingEmbedder(Layer):
+    """Adds the last pass to this one (Algorithm 32). Before the first pass that is all zeros, whose embedding is not."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.row_norm, self.pair_norm = nn.LayerNorm(config.msa.width), nn.LayerNorm(config.pair.width)
+        self.distances = Linear(_RECYCLED_BINS[2], config.pair.width)
+
+    def forward(self, msa: Tensor, pair: Tensor, last: Recycled | None) -> tuple[Tensor, Tensor]:
+        if last is None:
+            last = Recycled(msa.new_zeros(1, msa.shape[-1]), pair.new_zeros(1, pair.shape[-1]), pair.new_zeros(1, 3))
+            bins = pair.new_zeros(1, self.distances.in_features)
+        else:
+            bins = distance_bins(self.shards.split(last.pseudo_beta, 0), last.pseudo_beta, *_RECYCLED_BINS)
+        msa = torch.cat([msa[:1] + self.row_norm(last.first_row).to(msa.dtype), msa[1:]])
+        return msa, pair + (self.distances(bins) + self.pair_norm(last.pair)).to(pair.dtype)
+
+
+class ExtraMSA(Layer):
+    """What the rows outside the clusters tell the pair (Algorithm 2, lines 14 to 16)."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.features = Linear(MASK + 3, config.extra_msa.width)
+        self.stack = EvoformerStack(None, config.extra_msa, config.pair, config.train.checkpoint_activations)
+
+    def forward(self, batch: Batch, pair: Tensor, pair_mask: Tensor, seed: Tensor | None) -> Tensor:
+        """With gradients off, it overwrites the pair."""
+        keys = ("extra_msa", "extra_has_deletion", "extra_deletion_value")
+        residues, *deletions = (self.shards.split(batch[key], 0) for key in keys)
+        features = torch.cat([one_hot(residues, MASK + 1, deletions[0].dtype), torch.stack(deletions, -1)], -1)
+        return self.stack(self.features(features), pair, batch["extra_msa_mask"], pair_mask, seed, inplace=True)[1]

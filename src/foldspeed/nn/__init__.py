@@ -1,0 +1,29 @@
+"""The Evoformer's layers, blocks and stacks. Algorithm numbers are those of Jumper et al. 2021, Supplementary Methods."""
+
+from foldspeed.nn.base import Layer, Linear
+from foldspeed.nn.evoformer import EvoformerBlock, EvoformerStack, PairBlock, PairStack
+from foldspeed.nn.layers import (
+    ColumnAttention,
+    GlobalAttention,
+    OuterProductMean,
+    RowAttention,
+    Transition,
+    TriangleAttention,
+    TriangleMultiplication,
+)
+
+__all__ = [
+    "ColumnAttention",
+    "EvoformerBlock",
+    "EvoformerStack",
+    "GlobalAttention",
+    "Layer",
+    "Linear",
+    "OuterProductMean",
+    "PairBlock",
+    "PairStack",
+    "RowAttention",
+    "Transition",
+    "TriangleAttention",
+    "TriangleMultiplication",
+]

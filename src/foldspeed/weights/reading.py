@@ -1,0 +1,75 @@
+"""Finding a file of weights, telling its format from its content, and reading it."""
+
+import os
+import zipfile
+import zlib
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from foldspeed.config import Config
+from foldspeed.errors import InputError
+from foldspeed.weights import deepmind
+from foldspeed.weights.stored import WEIGHTS, State, expect_tensors
+
+_FORMATS = "Give one of DeepMind's params_model_*.npz, or a weights.safetensors from `foldspeed train`."
+
+
+def find_weights(path: str | os.PathLike[str]) -> Path:
+    """The file itself, or the one file of weights in a folder."""
+    path = Path(path)
+    if not path.exists():
+        raise InputError(path, f"There is no such file. {_FORMATS}")
+    if not path.is_dir():
+        return path
+    if (path / "weights.safetensors").is_file():
+        return path / "weights.safetensors"
+    files = [*path.glob("*"), *path.glob("params/*")]
+    files = sorted(file for file in files if file.suffix.lower() in (".npz", ".safetensors"))
+    if len(files) > 1:
+        raise InputError(path, f"The folder holds {len(files)} files of weights. Name one, such as {files[0]}.")
+    if not files:
+        raise InputError(path, f"The folder holds no weights. {_FORMATS}")
+    return files[0]
+
+
+def read_weights(
+    path: str | os.PathLike[str], expected: Callable[[Config], Mapping[str, Tensor]]
+) -> tuple[Config, State]:
+    """The configuration that a file is for, and its tensors in float32, checked against `expected(config)`."""
+    path = find_weights(path)
+    try:
+        with path.open("rb") as file:
+            start = file.read(9)
+    except OSError as error:
+        raise InputError(path, f"The file cannot be read ({error.strerror}). Check its permissions.") from error
+    if start.startswith(b"PK"):
+        arrays = _read_npz(path)
+        config = deepmind.config_for(arrays, path.name)
+        expect_tensors(path, arrays, deepmind.to_deepmind(expected(config), config), config.name)
+        state = deepmind.from_deepmind(arrays, config)
+    elif start[8:] == b"{":
+        config, state, _ = WEIGHTS.read(path)
+        expect_tensors(path, state, expected(config), config.name)
+    else:
+        raise InputError(path, f"This is not a file of weights. {_FORMATS}")
+    return config, {name: x.float() for name, x in state.items()}
+
+
+def _read_npz(path: Path) -> State:
+    try:
+        with np.load(path, allow_pickle=False) as archive:
+            if any(name.endswith("data.pkl") for name in archive):
+                raise InputError(path, f"This is a PyTorch checkpoint, which foldspeed does not read. {_FORMATS}")
+            if deepmind.is_multimer(archive):
+                raise InputError(path, "These are multimer weights. Give a monomer's, such as params_model_1_ptm.npz.")
+            if not any(name.startswith("alphafold/") for name in archive):
+                raise InputError(path, f"This archive holds no AlphaFold parameters. {_FORMATS}")
+            return {name: torch.from_numpy(archive[name]) for name in archive}
+    except InputError:
+        raise
+    except (zipfile.BadZipFile, zlib.error, EOFError, TypeError, ValueError) as error:
+        raise InputError(path, f"The file is damaged or cut short ({error}). Get it again.") from error
