@@ -25,3 +25,20 @@ class SettingError(FoldspeedError, ValueError):
 
 class BackendError(FoldspeedError, RuntimeError):
     """A backend that was asked for by name cannot run here."""
+
+
+class InputErrors(FoldspeedError, ValueError):
+    """Several faults in the input, so that the user can mend them all in one go."""
+
+    def __init__(self, problems: list[InputError]) -> None:
+        super().__init__(problems)
+        self.problems = problems
+
+    def __str__(self) -> str:
+        more = [f"... and {len(self.problems) - 20} more."] if len(self.problems) > 20 else []
+        return "\n".join([*map(str, self.problems[:20]), *more])
+
+
+def raise_problems(problems: list[InputError]) -> None:
+    if problems:
+        raise problems[0] if len(problems) == 1 else InputErrors(problems)

@@ -1,10 +1,14 @@
-"""Writing a file so that a reader sees all of it or none."""
+"""Writing output so that a reader sees all of a file or none, and two runs never share a folder."""
 
+import hashlib
 import os
 import secrets
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+from foldspeed.errors import InputError
 
 
 @contextmanager
@@ -28,3 +32,34 @@ def write_text(path: str | os.PathLike[str], text: str) -> None:
     """Write UTF-8 text atomically."""
     with atomic(path) as partial:
         partial.write_text(text, encoding="utf-8", newline="\n")
+
+
+def digest(path: Path) -> str:
+    """Tells a later run whether it has been given the same file."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+@contextmanager
+def output_folder(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """Make the folder, prove that it can be written, and keep other runs out of it until the block ends."""
+    path = Path(path)
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        lock = (path / ".lock").open("a")
+    except OSError as error:
+        raise InputError(path, f"This cannot be the output folder ({error.strerror}). Choose another.") from error
+    with lock:
+        if sys.platform != "win32":
+            import fcntl
+
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError as error:
+                raise InputError(path, "Another run is writing here. Wait for it, or choose another folder.") from error
+            except OSError:
+                pass  # Some network file systems have no locks.
+            else:
+                for left_by_a_crash in path.glob(f".{'[0-9a-f]' * 12}.partial"):
+                    left_by_a_crash.unlink()
+        yield path

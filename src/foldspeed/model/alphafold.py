@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from foldspeed.config import Config, preset
+from foldspeed.errors import InputError
 from foldspeed.features import PER_PASS, Batch
 from foldspeed.model.embedders import ExtraMSA, InputEmbedder, Recycled, RecyclingEmbedder
 from foldspeed.model.heads import Heads
@@ -16,7 +17,7 @@ from foldspeed.nn import EvoformerStack, Layer, Linear
 from foldspeed.nn.dropout import seeds
 from foldspeed.protein.atoms import pseudo_beta
 from foldspeed.protein.precision import full_precision
-from foldspeed.weights import State, read_weights, save_weights
+from foldspeed.weights import read_weights, save_weights
 
 
 class AlphaFold(Layer):
@@ -51,19 +52,24 @@ class AlphaFold(Layer):
         return cls(preset(name))
 
     @classmethod
-    def from_file(cls, path: str | os.PathLike[str]) -> Self:
-        """A model from DeepMind's .npz or our .safetensors, in eval mode. The file decides the configuration."""
+    def from_file(cls, path: str | os.PathLike[str], config: Config | None = None) -> Self:
+        """A model from DeepMind's .npz or our .safetensors, in eval mode.
 
-        def outline(config: Config) -> State:
-            nonlocal model
-            with torch.device("meta"):
-                model = cls(config)
-            return model.state_dict()
-
-        model: Self
-        _, state = read_weights(path, outline)
+        The file decides the configuration. Another `config` must have the same tensors: it changes the recipe alone.
+        """
+        own, state = read_weights(path, lambda found: cls.outline(found).state_dict())
+        model = cls.outline(config or own)
+        if {name: x.shape for name, x in state.items()} != {name: x.shape for name, x in model.state_dict().items()}:
+            message = f"These are weights of {own.name}, and do not fit {model.config.name}. Leave the preset out."
+            raise InputError(path, message)
         model.load_state_dict(state, assign=True)
         return model.eval()
+
+    @classmethod
+    def outline(cls, config: Config) -> Self:
+        """A model whose parameters have shapes but no memory."""
+        with torch.device("meta"):
+            return cls(config)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the weights and the configuration as .safetensors, for `from_file`."""

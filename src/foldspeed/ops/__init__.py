@@ -9,8 +9,9 @@ from foldspeed.ops.arguments import (
     TransitionWeights,
     TriangleWeights,
 )
-from foldspeed.ops.backends import BACKENDS, Choice, choose, has_fast_bf16
-from foldspeed.ops.dispatch import Ops, attention, compute_dtype
+from foldspeed.ops.backends import BACKENDS, Choice, choose
+from foldspeed.ops.dispatch import Ops, attention
+from foldspeed.ops.precision import autocast, dtype_for
 from foldspeed.ops.shards import WHOLE, Shards
 
 __all__ = [
@@ -27,7 +28,7 @@ __all__ = [
     "TransitionWeights",
     "TriangleWeights",
     "attention",
+    "autocast",
     "choose",
-    "compute_dtype",
-    "has_fast_bf16",
+    "dtype_for",
 ]

@@ -46,11 +46,6 @@ def choose(backend: str = "auto", device: torch.device | str = "cpu", *dtypes: t
     return Choice("tiled", f"`native` cannot run: {reason}")
 
 
-def has_fast_bf16(backend: str = "auto") -> bool:
-    """Whether bfloat16 is faster than float32 on this CPU. Without the instructions it is much slower."""
-    return choose(backend, "cpu", torch.bfloat16).detail == "avx512_bf16"
-
-
 @functools.cache
 def _warn_once(message: str) -> None:
     warnings.warn(message, RuntimeWarning, stacklevel=2)

@@ -20,17 +20,10 @@ from foldspeed.ops.arguments import (
 )
 from foldspeed.ops.backends import check_name, choose
 from foldspeed.ops.native import functions as native
+from foldspeed.ops.precision import compute_dtype
 from foldspeed.ops.shards import WHOLE, Shards
 
 _MODULES = {"native": native, "tiled": tiled, "reference": reference}
-
-
-def compute_dtype(x: Tensor) -> torch.dtype:
-    """The dtype of the matrix products on `x`: autocast's where that is on, otherwise its own."""
-    device = x.device.type
-    if x.dtype != torch.float64 and device != "meta" and torch.is_autocast_enabled(device):
-        return torch.get_autocast_dtype(device)
-    return x.dtype
 
 
 @torch.compiler.assume_constant_result

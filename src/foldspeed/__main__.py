@@ -1,0 +1,3 @@
+from foldspeed.cli import main
+
+main()

@@ -1,0 +1,133 @@
+"""The `foldspeed` command. Each command imports what it needs, so that `--help` and `check` start without torch."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import foldspeed
+from foldspeed.cli import display
+from foldspeed.config import PRESETS
+
+app = typer.Typer(
+    help="Train AlphaFold 2 and predict protein structures, through fused kernels.",
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+
+Out = Annotated[Path, typer.Argument(metavar="OUT", help="The folder for the results. It is made if need be.")]
+Precision = Annotated[str, typer.Option(help="auto, fp32, bf16 or fp16. auto is bf16 where the CPU is faster in it.")]
+Backend = Annotated[str, typer.Option(help="auto, native, tiled or reference.")]
+Alignments = Annotated[
+    Path | None, typer.Option(help="An A3M file, or a folder of them, matched to FASTA records by sequence.")
+]
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"foldspeed {foldspeed.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def train(
+    data: Annotated[
+        Path, typer.Argument(metavar="DATA", help="A folder of PDB or mmCIF structures and A3M alignments.")
+    ],
+    out: Out,
+    preset: Annotated[
+        str | None, typer.Option(help=f"{', '.join(PRESETS)}. By default that of the weights, or initial_training.")
+    ] = None,
+    steps: Annotated[int, typer.Option(help="The step to stop at, counting those of earlier runs on OUT.")] = 1000,
+    seed: Annotated[int | None, typer.Option(help="Fixes every random choice. 0 in a new run.")] = None,
+    weights: Annotated[Path | None, typer.Option(help="Start from these: DeepMind's .npz or our .safetensors.")] = None,
+    batch_size: Annotated[int | None, typer.Option(help="Examples in each step. 1 in a new run.")] = None,
+    precision: Precision = "auto",
+    backend: Backend = "auto",
+) -> None:
+    """Train or fine-tune a model. Run it again on the same OUT to resume."""
+    with display.reporting(), display.Bar("Training") as bar:
+
+        def on_step(record: dict[str, Any]) -> None:
+            bar.show(record["step"], steps, f"loss {record['loss']:.3f}")
+
+        path = foldspeed.train(
+            data,
+            out,
+            preset=preset,
+            steps=steps,
+            seed=seed,
+            weights=weights,
+            batch_size=batch_size,
+            precision=precision,
+            backend=backend,
+            on_step=on_step,
+        )
+    display.say(f"The weights are in {path}")
+
+
+@app.command()
+def predict(
+    input: Annotated[Path, typer.Argument(metavar="INPUT", help="A FASTA file, an A3M file, or a folder of them.")],
+    out: Out,
+    weights: Annotated[Path, typer.Option(help="DeepMind's .npz, our .safetensors, or the OUT of a training run.")],
+    alignments: Alignments = None,
+    msa_mode: Annotated[str | None, typer.Option(help="single_sequence folds without an alignment.")] = None,
+    custom_template_path: Annotated[
+        Path | None, typer.Option(help="A structure, or a folder of them, as templates.")
+    ] = None,
+    num_recycle: Annotated[int | None, typer.Option(help="By default the model's own: 3 for DeepMind's.")] = None,
+    random_seed: Annotated[int, typer.Option("--random-seed", "--seed", help="Fixes the sampling of the MSA.")] = 0,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite-existing-results", help="Replace results that came from other inputs.")
+    ] = False,
+    precision: Precision = "auto",
+    backend: Backend = "auto",
+) -> None:
+    """Predict structures: a PDB file with pLDDT as the B-factor, and scores in JSON, for each job."""
+    with display.reporting(), display.Bar("Predicting") as bar:
+        foldspeed.predict(
+            input,
+            out,
+            weights,
+            alignments=alignments,
+            msa_mode=msa_mode,
+            templates=custom_template_path or (),
+            num_recycle=num_recycle,
+            random_seed=random_seed,
+            precision=precision,
+            backend=backend,
+            overwrite=overwrite,
+            on_job=bar.show,
+        )
+
+
+@app.command()
+def check(
+    input: Annotated[Path, typer.Argument(metavar="INPUT", help="Any file or folder that train or predict takes.")],
+    alignments: Alignments = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object on standard output.")] = False,
+) -> None:
+    """A dry run: show what train or predict would read, and what they would refuse. Exits 1 on a problem."""
+    from foldspeed.data import survey
+
+    with display.reporting():
+        found = survey(input, alignments)
+    if as_json:
+        print(json.dumps(found.to_json()))
+    display.show_survey(found, only_remarks=as_json)
+    raise typer.Exit(1 if found.problems else 0)
+
+
+def main() -> None:
+    app(prog_name="foldspeed")

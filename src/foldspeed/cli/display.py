@@ -1,0 +1,124 @@
+"""Messages, tables and progress. Text from the user's files is never read as markup or as terminal codes."""
+
+import logging
+import re
+import time
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Self
+
+import typer
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.table import Table
+
+from foldspeed.errors import FoldspeedError, SettingError
+
+if TYPE_CHECKING:
+    from foldspeed.data import Survey
+
+_OUT, _ERR = (Console(stderr=stderr, markup=False, emoji=False, highlight=False) for stderr in (False, True))
+_SECONDS_BETWEEN_LINES = 20
+
+
+def _printable(text: str) -> str:
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], text)
+
+
+def say(text: str) -> None:
+    _OUT.print(_printable(text), soft_wrap=True)
+
+
+def _remark(text: str, style: str = "yellow") -> None:
+    _ERR.print(_printable(text), style=style, soft_wrap=True)
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        (_remark if record.levelno >= logging.WARNING else say)(record.getMessage())
+
+
+@contextmanager
+def reporting() -> Iterator[None]:
+    """Show the library's log and warnings, and end a user's mistake with a message in place of a traceback."""
+    logger, handler = logging.getLogger("foldspeed"), _Handler()
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: _remark(str(message))
+            yield
+    except (FoldspeedError, OSError, MemoryError) as error:
+        _remark(f"Error: {error}", "red")
+        raise typer.Exit(2 if isinstance(error, SettingError) else 1) from None
+    except KeyboardInterrupt:
+        raise typer.Exit(130) from None
+    finally:
+        logger.removeHandler(handler)
+
+
+class Bar:
+    """A progress bar on a terminal. In a log file it is a line every now and then."""
+
+    def __init__(self, title: str) -> None:
+        columns = TextColumn(title), BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}")
+        self._title, self._last_line = title, time.monotonic()
+        self._progress = Progress(
+            *columns, TimeRemainingColumn(), console=_OUT, transient=True, disable=not _OUT.is_terminal
+        )
+        self._task = self._progress.add_task("", total=None)
+
+    def __enter__(self) -> Self:
+        self._progress.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self._progress.disable:
+            self._progress.stop()
+
+    def show(self, done: int, total: int, detail: str = "") -> None:
+        self._progress.update(self._task, completed=done, total=total, description=detail)
+        if self._progress.disable and (done == total or time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES):
+            say(f"{self._title} {done}/{total} {detail}".rstrip())
+            self._last_line = time.monotonic()
+
+
+def _table(headings: list[str], rows: list[list[object]]) -> None:
+    if rows:
+        table = Table(*headings, box=None, pad_edge=False)
+        table.columns[0].overflow = "fold"
+        for row in rows:
+            table.add_row(*(_printable(str(cell)) for cell in row))
+        _OUT.print(table, end="\n\n")
+
+
+def show_survey(found: "Survey", only_remarks: bool) -> None:
+    if not only_remarks:
+        summary = found.to_json()
+        _table(
+            ["Job", "Residues", "Copies", "MSA rows"],
+            [
+                [job["name"], len(chain["sequence"]), chain["copies"], chain["msa_rows"] or "none"]
+                for job in summary["jobs"]
+                for chain in job["chains"]
+            ],
+        )
+        _table(
+            ["Structure", "Chain", "Residues", "Resolved"],
+            [
+                [name, chain.id, len(chain.sequence), chain.resolved]
+                for name, chains in found.structures
+                for chain in chains
+            ],
+        )
+        if found.examples:
+            say(f"Chains that train would use: {len(found.examples)}.")
+        if any(chain.alignment is None for job in found.jobs for chain in job.chains):
+            say("To predict a job with no MSA, pass --alignments or --msa-mode single_sequence.")
+    for note in found.notes:
+        _remark(note)
+    for problem in found.problems:
+        _remark(f"Problem: {problem}", "red")
+    if not (only_remarks or found.problems):
+        say("No problems.")

@@ -1,0 +1,130 @@
+"""A batch of jobs, from the user's files to a folder of results."""
+
+import hashlib
+import logging
+import os
+import time
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from foldspeed.data import Job, read_jobs, read_templates
+from foldspeed.errors import FoldspeedError, InputError, SettingError, raise_problems
+from foldspeed.features import single_sequence
+from foldspeed.files import digest, output_folder
+from foldspeed.inject import accelerate
+from foldspeed.model import AlphaFold
+from foldspeed.ops import choose, dtype_for
+from foldspeed.predict.folding import Prediction, fold
+from foldspeed.predict.results import Results
+from foldspeed.protein.records import Alignment, Chain
+from foldspeed.weights import find_weights
+
+log = logging.getLogger(__name__)
+
+_Path = str | os.PathLike[str]
+
+
+class _Work(NamedTuple):
+    alignment: Alignment
+    templates: list[Chain]
+    results: Results
+    inputs: str
+
+
+def predict(
+    input: _Path,
+    out: _Path,
+    weights: _Path,
+    *,
+    alignments: _Path | None = None,
+    msa_mode: str | None = None,
+    templates: _Path | Sequence[_Path] = (),
+    num_recycle: int | None = None,
+    random_seed: int = 0,
+    precision: str = "auto",
+    backend: str = "auto",
+    overwrite: bool = False,
+    on_job: Callable[[int, int], None] | None = None,
+) -> list[Prediction]:
+    """Fold each job of a FASTA file, an A3M file or a folder of them, and write its structure and scores to `out`.
+
+    A FASTA record takes the alignment of its sequence from `alignments`, or none if `msa_mode` is "single_sequence".
+    All input is checked before the first job. If a job then fails, the others finish, and an error lists the failures.
+    `on_job` is given the number of jobs done and the number in all.
+    """
+    if msa_mode not in (None, "single_sequence"):
+        raise SettingError(f"The only MSA mode is single_sequence, not {msa_mode!r}. Give alignments as A3M files.")
+    if msa_mode and alignments is not None:
+        raise SettingError("single_sequence would ignore the alignments. Give one or the other.")
+    for name, value in (("number of recycles", num_recycle or 0), ("seed", random_seed)):
+        if not 0 <= value < 2**63:
+            raise SettingError(f"The {name} cannot be {value}. Give a whole number from 0 to 2**63 - 1.")
+    dtype = dtype_for(precision, backend)
+    choice, jobs = choose(backend, "cpu", dtype), _read(input, alignments, msa_mode)
+    weights = find_weights(weights)
+    model = accelerate(AlphaFold.from_file(weights), backend)
+    config = model.config
+    if templates and config.templates is None:
+        raise SettingError(f"{config.name} reads no templates. Leave them out, or use the weights of model 1 or 2.")
+    recycles = config.features.recycles if num_recycle is None else num_recycle
+    settings = f"{digest(weights)} {recycles}"
+
+    with output_folder(out) as folder:
+        work = []
+        for job, alignment in jobs:
+            laid = read_templates(templates, job.chains[0].sequence, config.features.templates)
+            for line in (*laid.used, *laid.passed_over):
+                log.info(f"{job.name}, template {line}")
+            results = Results(folder, job.name, config.name, random_seed)
+            work.append(_Work(alignment, laid.chains, results, _digest(settings, alignment, laid.chains)))
+        cure = "It is from other inputs or weights. Choose another folder, or pass --overwrite-existing-results."
+        taken = [each.results for each in work if not overwrite and each.results.would_replace_another(each.inputs)]
+        raise_problems([InputError(results.structure, cure) for results in taken])
+
+        log.info(
+            f"Predicting with {config.name} on {choice} in {str(dtype).removeprefix('torch.')}. Jobs: {len(work)}."
+        )
+        predictions, failures = [], []
+        for done, each in enumerate(work):
+            if on_job:
+                on_job(done, len(work))
+            started = time.monotonic()
+            try:
+                folded = fold(model, each.alignment, each.templates, seed=random_seed, recycles=recycles, dtype=dtype)
+                predictions.append(each.results.write(folded, each.inputs))
+            except (FoldspeedError, MemoryError, RuntimeError) as error:  # Torch's "out of memory" is the last.
+                failures.append(f"{each.results.job}: {error}")
+                log.warning(failures[-1])
+            else:
+                ptm = "" if folded.ptm is None else f" pTM={folded.ptm:.3f}"
+                log.info(
+                    f"{each.results.structure} pLDDT={folded.plddt.mean():.1f}{ptm} ({time.monotonic() - started:.1f} s)"
+                )
+    if failures:
+        raise FoldspeedError("\n".join([f"{len(failures)} of {len(work)} jobs failed:", *failures]))
+    return predictions
+
+
+def _read(input: _Path, alignments: _Path | None, msa_mode: str | None) -> list[tuple[Job, Alignment]]:
+    found, jobs = read_jobs(input, alignments), []
+    for job in found.jobs:
+        (chain,) = job.chains
+        if alignment := single_sequence(chain.sequence) if msa_mode else chain.alignment:
+            jobs.append((job, alignment))
+        else:
+            choices = (
+                f"{job.name} has no alignment. Give its A3M file as the input or with --alignments, or pass "
+                "--msa-mode single_sequence to fold it alone, which is much less accurate."
+            )
+            found.problems.append(InputError(job.source, choices, job.line))
+    raise_problems(found.problems)
+    for note in found.notes:
+        log.warning(note)
+    return jobs
+
+
+def _digest(settings: str, alignment: Alignment, templates: Sequence[Chain]) -> str:
+    state = hashlib.sha256(f"{settings} {alignment.rows.shape} {[chain.sequence for chain in templates]}".encode())
+    for array in (alignment.rows, alignment.deletions, *(chain.positions for chain in templates)):
+        state.update(array.tobytes())
+    return state.hexdigest()

@@ -1,0 +1,177 @@
+"""The training loop."""
+
+import logging
+import math
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from foldspeed.config import Config
+from foldspeed.config import preset as named_preset
+from foldspeed.data import TrainingSet, read_training_set
+from foldspeed.errors import FoldspeedError, InputError, SettingError, raise_problems
+from foldspeed.files import digest, output_folder
+from foldspeed.inject import accelerate
+from foldspeed.model import AlphaFold
+from foldspeed.ops import choose, dtype_for
+from foldspeed.train.batches import batches_of, examples_of
+from foldspeed.train.folder import Run, RunFolder, Saved
+from foldspeed.train.trainer import Trainer
+from foldspeed.weights import find_weights
+
+log = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN_SAVES = 30  # At least; more where saving would take over a fiftieth of the time.
+_MOST_SKIPPED_IN_A_ROW = 10
+
+
+def train(
+    data: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    preset: str | Config | None = None,
+    steps: int = 1000,
+    seed: int | None = None,
+    weights: str | os.PathLike[str] | None = None,
+    batch_size: int | None = None,
+    precision: str = "auto",
+    backend: str = "auto",
+    on_step: Callable[[dict[str, Any]], None] | None = None,
+) -> Path:
+    """Train on a folder of structures and alignments up to step `steps`, and return the path of the averaged weights.
+
+    If `out` holds a run, it goes on exactly as the unbroken one would have, and settings that are left out keep their
+    values. In a new run the preset is that of `weights`, or else "initial_training"; the seed is 0; and the batch size
+    is 1. `on_step` is given each line of `out/metrics.jsonl`.
+    """
+    for name, value, least in (("steps", steps, 0), ("seed", seed, 0), ("batch size", batch_size, 1)):
+        if value is not None and not least <= value < 2**63:
+            raise SettingError(f"The {name} cannot be {value}. Give a whole number from {least} to 2**63 - 1.")
+    config = named_preset(preset) if isinstance(preset, str) else preset
+    if (dtype := dtype_for(precision, backend)) == torch.float16:
+        raise SettingError("Training in fp16 needs loss scaling, which foldspeed does not have. Use bf16 or fp32.")
+    choice = choose(backend, "cpu", dtype)
+    start = None if weights is None else find_weights(weights)
+    dataset = read_training_set(data)
+    raise_problems(dataset.problems)
+    for note in dataset.notes:
+        log.warning(note)
+
+    with output_folder(out) as path:
+        folder = RunFolder(path)
+        saved = folder.read()
+        before = saved.run if saved else Run(0, 1, "", None)
+        run = Run(
+            before.seed if seed is None else seed,
+            batch_size or before.batch_size,
+            dataset.fingerprint,
+            digest(start) if start else before.weights,
+        )
+        if saved:
+            _expect_same_run(folder, saved, run, config)
+            trainer = folder.resume(saved, dtype)
+            log.info(f"Resuming after step {trainer.steps}.")
+        else:
+            trainer = Trainer(_first_model(config, start, run.seed), dtype)
+        folder.save(trainer, run)
+        model = accelerate(trainer.model, backend)
+        log.info(
+            f"Training {model.config.name} ({sum(x.numel() for x in model.parameters()):,} parameters) on {choice} in "
+            f"{str(dtype).removeprefix('torch.')}. Chains: {len(dataset.examples)}."
+        )
+        _run(trainer, run, dataset, folder, steps, on_step)
+    return folder.weights
+
+
+def _first_model(config: Config | None, weights: Path | None, seed: int) -> AlphaFold:
+    if weights is None:
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(seed)
+            return AlphaFold(config or Config())
+    return AlphaFold.from_file(weights, config)
+
+
+def _expect_same_run(folder: RunFolder, saved: Saved, run: Run, config: Config | None) -> None:
+    changes = {
+        f"seed {saved.run.seed}": run.seed != saved.run.seed,
+        f"batch size {saved.run.batch_size}": run.batch_size != saved.run.batch_size,
+        "other data": run.data != saved.run.data,
+        "other starting weights": run.weights != saved.run.weights,
+        f"preset {saved.config.name}": config is not None and config.name != saved.config.name,
+    }
+    if changed := [text for text, differs in changes.items() if differs]:
+        raise InputError(
+            folder.checkpoint,
+            f"This run began with {' and '.join(changed)}. Resume it as it was, or start a new one in another folder, "
+            f"with --weights {folder.weights} to build on it.",
+        )
+
+
+def _run(
+    trainer: Trainer,
+    run: Run,
+    dataset: TrainingSet,
+    folder: RunFolder,
+    steps: int,
+    on_step: Callable[[dict[str, Any]], None] | None,
+) -> None:
+    next_save, skipped = time.monotonic() + _SECONDS_BETWEEN_SAVES, 0
+    with _deferred_interrupt() as interrupted:
+        while trainer.steps < steps:
+            started = time.monotonic()
+            examples = examples_of(dataset.examples, run.seed, trainer.steps, run.batch_size)
+            names = [example.name for example in examples]
+            batches = batches_of(examples, trainer.model.config.features, run.seed, trainer.steps)
+            metrics = trainer.step(batches, run.batch_size)
+            bad = [name for name, value in metrics.items() if not math.isfinite(value)]
+            skipped = skipped + 1 if bad else 0
+            if bad:
+                log.warning(f"Step {trainer.steps} is skipped. Not finite for {', '.join(names)}: {', '.join(bad)}.")
+            record = {"step": trainer.steps, **metrics, "examples": names, "seconds": time.monotonic() - started}
+            folder.log(record)
+
+            if interrupted.is_set() or trainer.steps == steps or time.monotonic() >= next_save:
+                started = time.monotonic()
+                folder.save(trainer, run)
+                next_save = time.monotonic() + max(_SECONDS_BETWEEN_SAVES, 50 * (time.monotonic() - started))
+                if interrupted.is_set():
+                    log.warning(f"Stopped and saved after step {trainer.steps}. The same command resumes.")
+                    raise KeyboardInterrupt
+            if skipped >= _MOST_SKIPPED_IN_A_ROW:
+                folder.save(trainer, run)
+                raise FoldspeedError(
+                    f"{skipped} steps in a row were not finite, so training stopped. The saved weights are from before "
+                    f"them. See the examples named in {folder.metrics}, or try --precision fp32."
+                )
+            if on_step:
+                on_step(record)
+
+
+@contextmanager
+def _deferred_interrupt() -> Iterator[threading.Event]:
+    """A first Ctrl-C or SIGTERM only sets the event, so that the step can end and be saved. A second acts at once."""
+    event = threading.Event()
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    before = {number: signal.getsignal(number) or signal.SIG_DFL for number in numbers}
+
+    def restore() -> None:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+    def note(*_: object) -> None:
+        event.set()
+        restore()
+
+    for number in numbers:
+        signal.signal(number, note)
+    try:
+        yield event
+    finally:
+        restore()
