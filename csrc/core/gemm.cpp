@@ -72,19 +72,7 @@ struct Strip {
 // The inner loop: Rows x Vectors sums held in registers. If Ragged, the last vector has only some lanes in c.
 template <int Rows, int Vectors, bool Ragged>
 FS_INLINE void tile(const Strip& s, Index row, First last) {
-  Vec sums[Rows][Vectors];
-#pragma GCC unroll 8
-  for (int r = 0; r < Rows; ++r) {
-#pragma GCC unroll 4
-    for (int v = 0; v < Vectors; ++v) {
-      if (!s.start.data) {
-        sums[r][v] = Vec{};
-      } else {
-        const float* from = s.start.data + (row + r) * s.start.stride + v * kLanes;
-        sums[r][v] = Ragged && v == Vectors - 1 ? last.load(from) : load(from);
-      }
-    }
-  }
+  Vec sums[Rows][Vectors] = {};
   const Index row_step = s.a.row_step, col_step = s.a.col_step;
   const float *a = s.a.data + row * row_step, *b = s.b;
   for (const float* end = b + s.a.cols * Vectors * kLanes; b != end; a += col_step, b += Vectors * kLanes) {
@@ -98,12 +86,18 @@ FS_INLINE void tile(const Strip& s, Index row, First last) {
       for (int v = 0; v < Vectors; ++v) sums[r][v] = multiply_add(sums[r][v], left, right[v]);
     }
   }
+  // The start comes last, so that a long sum over many calls is rounded once a call and not once a term.
 #pragma GCC unroll 8
   for (int r = 0; r < Rows; ++r) {
 #pragma GCC unroll 4
     for (int v = 0; v < Vectors; ++v) {
+      const bool ragged = Ragged && v == Vectors - 1;
+      if (s.start.data) {
+        const float* from = s.start.data + (row + r) * s.start.stride + v * kLanes;
+        sums[r][v] += ragged ? last.load(from) : load(from);
+      }
       float* to = s.c[row + r] + v * kLanes;
-      Ragged && v == Vectors - 1 ? last.store(to, sums[r][v]) : store(to, sums[r][v]);
+      ragged ? last.store(to, sums[r][v]) : store(to, sums[r][v]);
     }
   }
 }

@@ -31,6 +31,11 @@ def _recomputed(function: Callable[..., Tensor], *arguments: object) -> Tensor:
     return checkpoint(function, *arguments, use_reentrant=False, preserve_rng_state=False)
 
 
+def _shared(x: Tensor) -> Tensor:
+    """A tensor that every tile reads, in a dtype that can take the sum of all their gradients."""
+    return x.to(torch.promote_types(x.dtype, torch.float32)) if x.requires_grad and torch.is_grad_enabled() else x
+
+
 def _by_rows(
     function: Callable[..., Tensor],
     inputs: Sequence[tuple[Tensor | None, int]],
@@ -73,7 +78,7 @@ def _by_rows(
 def attention(
     q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, mask: Tensor | None, scale: float, dtype: torch.dtype
 ) -> Tensor:
-    queries, heads, width = q.shape[-3:]
+    (queries, heads, width), bias = q.shape[-3:], None if bias is None else _shared(bias)
     return _by_rows(
         lambda q, k, v, mask, _: reference.attention(q, k, v, bias, mask, scale, dtype),
         [(q, -4), (k, -4), (v, -4), (mask, -2)],
@@ -96,6 +101,7 @@ def gated_attention(
     eps: float,
     dtype: torch.dtype,
 ) -> Tensor:
+    bias = None if bias is None else _shared(bias)
     return _by_rows(
         lambda x, mask, residual: reference.gated_attention(x, mask, bias, w, heads, residual, eps, dtype),
         [(x, -3), (mask, -2)],
@@ -166,7 +172,7 @@ def outer_operands(x: Tensor, mask: Tensor | None, w: OuterWeights, eps: float, 
 def outer_product_mean(
     a: Tensor, b: Tensor, divisor: Tensor, output: Affine, residual: Residual | None, dtype: torch.dtype
 ) -> Tensor:
-    b = b.contiguous()  # Or each tile copies it.
+    b = _shared(b).contiguous()  # Or each tile copies it.
     return _by_rows(
         lambda a, divisor, residual: reference.outer_product_mean(a, b, divisor, output, residual, dtype),
         [(a, -3), (divisor, -2)],

@@ -1,0 +1,75 @@
+"""The native kernels as torch operators."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from foldspeed.ops import Affine, Ops, TransitionWeights
+from tests.support.op_cases import OPS, Case, Shape
+
+STRIDED = Shape(7, 9, strided=True, residual=True)
+
+
+class Calls(TorchDispatchMode):
+    """Collects the calls of our own operators."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+        if function.namespace == "foldspeed":
+            self.seen.append((function, arguments))
+        return function(*arguments, **keywords or {})
+
+
+def calls_of(op, shape, dtype=torch.float32):
+    with Calls() as calls:
+        Case(op, shape).run("native", dtype)
+    assert [function.name() for function, _ in calls.seen] == [f"foldspeed::{op}", f"foldspeed::{op}_backward"]
+    return calls.seen
+
+
+@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [
+        (STRIDED, torch.float32),
+        pytest.param(replace(STRIDED, strided=False, other=True), torch.bfloat16, marks=pytest.mark.ci),
+        pytest.param(Shape(3, 5, bare=True), torch.float32, marks=pytest.mark.ci),
+    ],
+    ids=["strided", "other", "bare"],
+)
+def test_opcheck(op, shape, dtype):
+    for (function, arguments), forward in zip(calls_of(op, shape, dtype), (True, False), strict=True):
+        arguments = [
+            x.detach().requires_grad_(forward and x.requires_grad) if isinstance(x, torch.Tensor) else x
+            for x in arguments
+        ]
+        torch.library.opcheck(function, tuple(arguments))
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_a_kernel_refuses_any_tensor_that_is_too_short_before_it_reads_it(op):
+    for function, arguments in calls_of(op, STRIDED):
+        for i, x in enumerate(arguments):
+            for axis in range(x.ndim) if isinstance(x, torch.Tensor) else ():
+                if x.shape[axis] > 2:
+                    shorter = x.detach().narrow(axis, 0, x.shape[axis] - 1).clone()
+                    with torch.no_grad(), pytest.raises((ValueError, RuntimeError)):
+                        function(*arguments[:i], shorter, *arguments[i + 1 :])
+
+
+def test_weights_are_read_on_every_call():
+    layers = [Affine(torch.randn(*shape)) for shape in ((8,), (16, 8), (8, 16))]
+    weights, x = TransitionWeights(layers[0], layers[1], None, layers[2]), torch.randn(2, 3, 8)
+    before = Ops("native").transition(x, weights)
+    layers[2].weight.mul_(2)
+    assert torch.equal(Ops("native").transition(x, weights), 2 * before)
+
+
+def test_kernels_leave_denormal_numbers_alone_afterwards():
+    Case("transition", STRIDED).run("native", torch.float32)
+    assert (torch.full((100_000,), 1e-39) * 2 > 0).all()

@@ -1,0 +1,154 @@
+"""Every op on every backend in every dtype, against `reference` in float64."""
+
+import functools
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from foldspeed.ops import Ops, shards, tiled
+from tests.support.errors import assert_no_worse_than_stock, assert_within, relative_errors
+from tests.support.op_cases import OPS, Case, Shape
+
+SHAPES = {
+    "single": Shape(1, 1),
+    "7x17": Shape(7, 17, residual=True),
+    "17x7 strided": Shape(17, 7, width=33, heads=3, strided=True, residual=True),
+    "3x65 other": Shape(3, 65, width=40, head_width=24, other=True, residual=True),
+    "65x7 bare": Shape(65, 7, head_width=16, bare=True),
+    "batched": Shape(7, 9, batch=(2, 2), strided=True, residual=True),
+    "batch of one": Shape(5, 9, batch=(1,), other=True, residual=True),
+    "heads of 48": Shape(7, 17, width=64, head_width=48),
+    "heads of 128": Shape(2, 7, heads=1, head_width=128, other=True),
+    "long": Shape(2, 141, width=16, heads=2, head_width=8, residual=True),
+    "wide": Shape(9, 11, width=300, heads=4, head_width=32),
+}
+EMULATED = [pytest.param(name, marks=pytest.mark.ci) for name in ("wide", "wide_bf16")]
+BUILDS = ["portable", "avx2", "avx512", "avx512_bf16", *EMULATED]
+each_op = pytest.mark.parametrize("op", OPS)
+
+
+@pytest.fixture(autouse=True)
+def _several_tiles(monkeypatch):
+    monkeypatch.setattr(tiled, "CPU_TILE", 4000)
+    monkeypatch.setattr(shards, "GROUP_BYTES", 2**17)
+
+
+@functools.cache
+def truth(op, shape, seed=0):
+    return Case(op, shape, seed).run("reference", torch.float64)
+
+
+def bfloat16_errors(op, shape, backend, stored, seed):
+    return relative_errors(Case(op, shape, seed).run(backend, stored, torch.bfloat16), truth(op, shape, seed))
+
+
+stock_errors = functools.cache(bfloat16_errors)
+
+
+@each_op
+@pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
+@pytest.mark.parametrize("backend", ["reference", "tiled", *BUILDS[:3], EMULATED[0]], indirect=True)
+def test_float32(op, shape, backend):
+    assert_within(relative_errors(Case(op, shape).run(backend, torch.float32), truth(op, shape)), 1e-5)
+
+
+@each_op
+@pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
+def test_tiled_in_float64(op, shape):
+    assert_within(relative_errors(Case(op, shape).run("tiled", torch.float64), truth(op, shape)), 1e-12)
+
+
+@each_op
+@pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
+@pytest.mark.parametrize("stored", [torch.bfloat16, torch.float32], ids=["stored in bf16", "stored in fp32"])
+@pytest.mark.parametrize("backend", ["tiled", *BUILDS], indirect=True)
+def test_bfloat16_errs_no_more_than_stock_pytorch(op, shape, stored, backend):
+    assert_no_worse_than_stock(
+        lambda seed: bfloat16_errors(op, shape, backend, stored, seed),
+        lambda seed: stock_errors(op, shape, "reference", stored, seed),
+    )
+
+
+@each_op
+@settings(max_examples=20, derandomize=True, deadline=None, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(
+    shape=st.builds(
+        Shape,
+        rows=st.integers(0, 20),
+        n=st.integers(0, 40),
+        width=st.integers(8, 70),
+        heads=st.integers(1, 4),
+        head_width=st.integers(8, 20),
+        strided=st.booleans(),
+        bare=st.booleans(),
+        other=st.booleans(),
+        residual=st.booleans(),
+    ),
+    threads=st.sampled_from([1, 2, 5]),
+)
+def test_native_at_any_size_on_any_number_of_threads(op, shape, threads):
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        first, second = (Case(op, shape).run("native", torch.float32) for _ in range(2))
+    finally:
+        torch.set_num_threads(before)
+    assert_within(relative_errors(first, truth(op, shape)), 1e-5)
+    assert all(torch.equal(first[name], second[name]) for name in first)
+
+
+@pytest.mark.ci
+@pytest.mark.parametrize("op", ["gated_attention", "triangle_multiplication", "outer_product_mean"])
+def test_native_past_the_size_of_every_block(op):
+    shape = Shape(
+        130 if op == "outer_product_mean" else 1, 530, width=8, heads=1, head_width=32 if "outer" in op else 8
+    )
+    assert_within(relative_errors(Case(op, shape).run("native", torch.float32), truth(op, shape)), 1e-5)
+
+
+@each_op
+@pytest.mark.parametrize("backend", ["tiled", "native"])
+def test_each_input_can_be_the_only_one_that_is_not_frozen(op, backend):
+    shape = SHAPES["7x17"]
+    names = truth(op, shape).keys() - {"out"}
+    for name in names:
+        found = Case(op, shape).run(backend, torch.float32, frozen=names - {name})
+        assert_within({name: relative_errors(truth(op, shape) | found, truth(op, shape))[name]}, 1e-5)
+        assert found.keys() == {"out", name}
+
+
+@pytest.mark.parametrize("op", [op for op in OPS if op not in ("attention", "pair_bias", "outer_operands")])
+@pytest.mark.parametrize("shape", ["7x17", "17x7 strided", "3x65 other"])
+@pytest.mark.parametrize("backend", ["tiled", "native"])
+def test_in_place_only_when_allowed_and_with_gradients_off(op, shape, backend):
+    case = Case(op, SHAPES[shape])
+    for gradients, inplace in ((False, False), (True, True), (False, True)):
+        found = case.run(backend, torch.float32, gradients=gradients, inplace=inplace)
+        assert_within(relative_errors({"out": found["out"]}, {"out": truth(op, case.shape)["out"]}), 1e-5)
+        assert torch.equal(case.base, found["out"]) == (inplace and not gradients)
+
+
+@each_op
+@pytest.mark.parametrize("backend", ["tiled", "native"])
+def test_nothing_large_is_saved_and_the_output_may_be_changed(op, backend):
+    case, saved = Case(op, replace(SHAPES["7x17"], residual=False)), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        case.run(backend, torch.float32)
+    inputs = {x.untyped_storage().data_ptr() for x in case.leaves.values()}
+    others = [x for x in saved if x.untyped_storage().data_ptr() not in inputs]
+    assert saved and all(x.numel() <= 17 * 20 for x in others)  # Masks and counts.
+    getattr(case, op)(Ops(backend))().mul_(2).sum().backward()
+
+
+@each_op
+@pytest.mark.parametrize("backend", ["reference", "tiled", "native"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_nan_is_passed_on(op, backend, dtype):
+    case = Case(op, Shape(3, 9, bare=True))
+    case.run(backend, dtype)
+    call = getattr(case, op)(Ops(backend))
+    next(iter(case.leaves.values())).detach()[0, 0, 0] = torch.nan
+    assert call().isnan().any()
