@@ -1,4 +1,4 @@
-"""Time one Evoformer block, or each of its layers, on several backends. The backends take turns, and the best run counts."""
+"""Time one Evoformer block, or each of its layers, on several backends in turn. The best run of each counts."""
 
 import argparse
 import time
@@ -54,12 +54,11 @@ def main() -> None:
     args = parser.parse_args()
     torch.manual_seed(0)
     block, dtype = fs.nn.EvoformerBlock(), dtype_for(args.precision)
+    build = choose("auto", "cpu", dtype)
     for parameter in block.parameters():
         nn.init.normal_(parameter, std=parameter.shape[-1] ** -0.5)
 
-    print(
-        f"{args.sequences} × {args.residues}, {dtype}, {torch.get_num_threads()} threads, {choose('auto', 'cpu', dtype)}"
-    )
+    print(f"{args.sequences} × {args.residues}, {dtype}, {torch.get_num_threads()} threads, {build}")
     print(f"{'seconds (speed-up)':28}" + "".join(f"{backend:>18}" for backend in args.backends))
     for name, piece in pieces(block, args.sequences, args.residues, dtype, args.layers):
         for training in (False, True):

@@ -131,14 +131,25 @@ class Config:
         return _parse(cls, values, "config")
 
 
+# By the end of a setting's name. They keep a damaged file from asking for a model that cannot be built.
+_LIMITS = {
+    **dict.fromkeys(("blocks", "layers", "heads", "factor", "points"), (1, 1000)),
+    **dict.fromkeys(("width", "crop", "clusters"), (1, 10**5)),
+    **dict.fromkeys(("dropout", "beta2"), (0, 0.999999)),
+    **dict.fromkeys(("mask_rate", "clamp_rate", "average_decay"), (0, 1)),
+}
+
+
 def _parse(kind: Any, value: Any, place: str) -> Any:
     if options := get_args(kind):  # An optional section.
         return None if value is None else _parse(options[0], value, place)
     if not is_dataclass(kind):
         if type(value) is not kind and not (kind is float and type(value) is int):
             raise SettingError(f"{place} is {value!r}, but must be of type {kind.__name__}.")
-        if kind in (int, float) and not value >= 0:
-            raise SettingError(f"{place} is {value!r}, but cannot be negative.")
+        if kind in (int, float):
+            least, most = next((limits for end, limits in _LIMITS.items() if place.endswith(end)), (0, 10**12))
+            if not least <= value <= most:
+                raise SettingError(f"{place} is {value!r}, but must be from {least} to {most}.")
         return value
     if not isinstance(value, dict):
         raise SettingError(f"{place} is {value!r}, but must be a table of settings.")

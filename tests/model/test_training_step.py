@@ -55,7 +55,5 @@ def test_with_every_weight_randomised(config):
     silent |= set() if config.loss.resolved else {"heads.resolved.weight", "heads.resolved.bias"}
     assert {name for name, x in exact.items() if not x.any()} == silent
     errors, stock_errors = relative_errors(ours, exact), relative_errors(stock, exact)
-    print(
-        f"worst of {len(errors)} gradients: native {max(errors.values()):.1e}, reference {max(stock_errors.values()):.1e}"
-    )
+    print(f"worst gradient: native {max(errors.values()):.1e}, reference {max(stock_errors.values()):.1e}")
     assert_within(errors, {name: max(5e-3, 3 * error) for name, error in stock_errors.items()})

@@ -54,7 +54,7 @@ def test_opcheck(op, shape, dtype):
 @pytest.mark.parametrize("op", OPS)
 def test_a_kernel_refuses_any_tensor_that_is_too_short_before_it_reads_it(op):
     for function, arguments in calls_of(op, STRIDED):
-        for i, x in enumerate(arguments):
+        for i, x in list(enumerate(arguments))[1:]:  # The first sets the sizes.
             for axis in range(x.ndim) if isinstance(x, torch.Tensor) else ():
                 if x.shape[axis] > 2:
                     shorter = x.detach().narrow(axis, 0, x.shape[axis] - 1).clone()

@@ -41,11 +41,9 @@ def truth(op, shape, seed=0):
     return Case(op, shape, seed).run("reference", torch.float64)
 
 
-def bfloat16_errors(op, shape, backend, stored, seed):
-    return relative_errors(Case(op, shape, seed).run(backend, stored, torch.bfloat16), truth(op, shape, seed))
-
-
-stock_errors = functools.cache(bfloat16_errors)
+@functools.cache
+def stock(op, shape, stored, seed):
+    return Case(op, shape, seed).run("reference", stored, torch.bfloat16)
 
 
 @each_op
@@ -67,8 +65,9 @@ def test_tiled_in_float64(op, shape):
 @pytest.mark.parametrize("backend", ["tiled", *BUILDS], indirect=True)
 def test_bfloat16_errs_no_more_than_stock_pytorch(op, shape, stored, backend):
     assert_no_worse_than_stock(
-        lambda seed: bfloat16_errors(op, shape, backend, stored, seed),
-        lambda seed: stock_errors(op, shape, "reference", stored, seed),
+        lambda seed: Case(op, shape, seed).run(backend, stored, torch.bfloat16),
+        functools.partial(stock, op, shape, stored),
+        functools.partial(truth, op, shape),
     )
 
 

@@ -1,4 +1,4 @@
-import math
+import torch
 
 
 def relative_errors(found, truth):
@@ -24,17 +24,18 @@ def assert_within(errors, limit):
     assert not misses, f"{len(misses)} of {len(errors)} miss, as (error, limit): {dict(list(misses.items())[:8])}"
 
 
-def assert_no_worse_than_stock(ours, stock, most_draws=48):
-    """Each error in bfloat16 is at most 1.25 times stock PyTorch's. Both arguments give the errors for a seed.
+def assert_no_worse_than_stock(ours, stock, truth, most_draws=48):
+    """Each error in bfloat16 is at most 1.25 times stock PyTorch's. The three arguments give the results for a seed.
 
     In a vector of a few elements the ratio of two rounding errors is mostly chance, so draws are pooled until it shows.
     """
     draws = []
     for seed in range(most_draws):
-        draws.append((ours(seed), stock(seed)))
-        errors, stock_errors = (
-            {name: math.hypot(*(draw[i][name] for draw in draws)) for name in draws[0][0]} for i in (0, 1)
+        draws.append((ours(seed), stock(seed), truth(seed)))
+        *pooled, exact = (
+            {name: torch.stack([x[name] for x in each]) for name in each[0]} for each in zip(*draws, strict=True)
         )
+        errors, stock_errors = (relative_errors(found, exact) for found in pooled)
         # Where stock PyTorch has rounded nothing to bfloat16, float32's limit is the one that holds.
         limits = {name: max(1.25 * error, 1e-5) for name, error in stock_errors.items()}
         if all(errors[name] <= limit for name, limit in limits.items()):

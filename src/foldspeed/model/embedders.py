@@ -58,7 +58,7 @@ class Recycled(NamedTuple):
 
 
 class RecyclingEmbedder(Layer):
-    """Adds the last pass to this one (Algorithm 32). Before the first pass that is all zeros, whose embedding is not."""
+    """Adds the last pass to this one (Algorithm 32). The first pass embeds zeros, which adds the biases."""
 
     def __init__(self, config: Config) -> None:
         super().__init__()

@@ -64,11 +64,11 @@ class TemplateEmbedder(Layer):
     def _attend(self, pair: Tensor, templates: Tensor, present: Tensor) -> Tensor:
         """Each pair of residues attends over its templates, [rows, n, t, c] (Algorithm 17)."""
         q = self.query(pair[..., None, :])
-        heads = (
+        q, k, v = (
             x.flatten(0, 1).unflatten(-1, (self.heads, -1)) for x in (q, self.key(templates), self.value(templates))
         )
-        attended = self.ops.attention(*heads, mask=present)
-        return self.output(attended.reshape(*pair.shape[:2], q.shape[-1])) * present.any()
+        attended = self.ops.attention(q, k, v, mask=present)
+        return self.output(attended.reshape(*pair.shape[:2], self.output.in_features)) * present.any()
 
     def _msa_rows(self, batch: Batch) -> tuple[Tensor, Tensor]:
         aatype = batch["template_aatype"]

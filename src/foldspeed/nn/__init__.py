@@ -1,4 +1,4 @@
-"""The Evoformer's layers, blocks and stacks. Algorithm numbers are those of Jumper et al. 2021, Supplementary Methods."""
+"""The Evoformer's layers, blocks and stacks. Algorithm numbers are those of Jumper et al. 2021."""
 
 from foldspeed.nn.base import Layer, Linear
 from foldspeed.nn.evoformer import EvoformerBlock, EvoformerStack, PairBlock, PairStack

@@ -96,10 +96,9 @@ def predict(
                 failures.append(f"{each.results.job}: {error}")
                 log.warning(failures[-1])
             else:
+                seconds = time.monotonic() - started
                 ptm = "" if folded.ptm is None else f" pTM={folded.ptm:.3f}"
-                log.info(
-                    f"{each.results.structure} pLDDT={folded.plddt.mean():.1f}{ptm} ({time.monotonic() - started:.1f} s)"
-                )
+                log.info(f"{each.results.structure} pLDDT={folded.plddt.mean():.1f}{ptm} ({seconds:.1f} s)")
     if failures:
         raise FoldspeedError("\n".join([f"{len(failures)} of {len(work)} jobs failed:", *failures]))
     return predictions

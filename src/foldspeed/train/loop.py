@@ -105,6 +105,9 @@ def _expect_same_run(folder: RunFolder, saved: Saved, run: Run, config: Config |
         "other data": run.data != saved.run.data,
         "other starting weights": run.weights != saved.run.weights,
         f"preset {saved.config.name}": config is not None and config.name != saved.config.name,
+        "other settings in its configuration": config is not None
+        and config.name == saved.config.name
+        and config != saved.config,
     }
     if changed := [text for text, differs in changes.items() if differs]:
         raise InputError(

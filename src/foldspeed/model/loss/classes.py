@@ -26,7 +26,7 @@ def _bins(squared: Tensor, first_edge: float, last_edge: float) -> Tensor:
 
 
 def _trusted(batch: Batch) -> Tensor:
-    """Confidence is learnt from structures at 3 Å or better, and from files that give no resolution (a negative one)."""
+    """Confidence is learnt from structures at 3 Å or better, and from files that state no resolution (negative)."""
     resolution = batch["resolution"]
     return (resolution < 0) | ((resolution >= 0.1) & (resolution <= 3.0))
 

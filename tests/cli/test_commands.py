@@ -1,0 +1,73 @@
+import json
+import subprocess
+import sys
+
+import pytest
+from typer.testing import CliRunner
+
+from foldspeed.cli import app
+from tests.support.models import ASSETS, CYTOCHROME
+
+DEMO, WEIGHTS = ASSETS.parents[1] / "examples/demo", ASSETS / "stored/run-v1/weights.safetensors"
+
+
+def run(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+
+
+def test_train_then_predict_with_no_further_flag(tmp_path):
+    trained = run("train", DEMO, tmp_path / "run", "--preset", "tiny", "--steps", 2, "--seed", 0)
+    assert trained.exit_code == 0 and " on native (" in trained.stdout and "Training 2/2 loss" in trained.stdout
+    predicted = run("predict", CYTOCHROME[1], tmp_path / "out", "--weights", tmp_path / "run")
+    assert predicted.exit_code == 0 and " on native (" in predicted.stdout and "pLDDT=" in predicted.stdout
+    (structure,) = (tmp_path / "out").glob("*_rank_001_*.pdb")
+
+    score = [sys.executable, DEMO.parent / "score.py", structure, CYTOCHROME[0], "--picture", tmp_path / "a.png"]
+    assert "over 108 residues: lDDT-Cα 0.0" in subprocess.run(score, check=True, capture_output=True, text=True).stdout
+    assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_check_prints_one_object():
+    result = run("check", DEMO, "--json")
+    found, sequence = json.loads(result.stdout), CYTOCHROME[1].read_text().split()[1]
+    assert result.exit_code == 0 and found == {
+        "jobs": [{"name": "d1cih__", "chains": [{"sequence": sequence, "copies": 1, "msa_rows": 19}]}],
+        "structures": [{"name": "d1cih__", "chains": [{"id": "A", "sequence": sequence, "resolved": 108}]}],
+        "problems": [],
+    }
+
+
+def test_check_exits_1_on_a_problem_and_a_name_stays_text(tmp_path):
+    (path := tmp_path / "[bold]:smile:\x1b[2J.fasta").write_text(">a\nMKTAY\n>b\nMK5AY\n")
+    as_json, plain = run("check", path, "--json"), run("check", path)
+    assert as_json.exit_code == plain.exit_code == 1 and json.loads(as_json.stdout)["problems"][0]["file"] == str(path)
+    assert "[bold]:smile:\\x1b[2J.fasta, line 4" in plain.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "message"),
+    [
+        (["train", "absent", "out"], 1, "no such folder"),
+        (["train", DEMO, "out", "--preset", "small"], 2, "Choose one of: initial_training"),
+        (["train", DEMO, "out", "--batch-size", 0], 2, "batch size cannot be 0"),
+        (["train", DEMO, "out", "--precision", "fp16"], 2, "Use bf16 or fp32"),
+        (["train", DEMO, "out", "--backend", "gpu"], 2, "no backend 'gpu'"),
+        (["train", DEMO, "file/out", "--preset", "tiny"], 1, "cannot be the output folder"),
+        (["predict", "absent.fasta", "out", "--weights", WEIGHTS], 1, "absent.fasta"),
+        (["predict", CYTOCHROME[1], "out", "--weights", "file"], 1, "not a file of weights"),
+        (["predict", CYTOCHROME[1], "out", "--weights", WEIGHTS, "--precision", "8"], 2, "no precision '8'"),
+        (["predict", CYTOCHROME[1], "out", "--weights", WEIGHTS, "--num-recycle", -1], 2, "cannot be -1"),
+        (["predict", CYTOCHROME[1], "out", "--weights", WEIGHTS, "--msa-mode", "mmseqs2_uniref"], 2, "only MSA mode"),
+        (
+            ["predict", CYTOCHROME[1], "out", "--weights", WEIGHTS, "--backend", "native", "--precision", "fp16"],
+            1,
+            "float16",
+        ),
+    ],
+)
+def test_a_mistake_ends_with_a_message_and_no_output(tmp_path, monkeypatch, arguments, status, message):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "file").write_text("Some text.")
+    result = run(*arguments)
+    assert (result.exit_code, message in result.stderr) == (status, True), result.stderr
+    assert not (tmp_path / "out").exists()

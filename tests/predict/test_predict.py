@@ -1,0 +1,91 @@
+import json
+import sys
+
+import gemmi
+import numpy as np
+import pytest
+
+import foldspeed as fs
+from foldspeed.data import read_alignment
+from foldspeed.predict.results import Results
+from foldspeed.protein.residues import decode
+from tests.support.models import CYTOCHROME, TEMPLATES, randomise, small_config
+
+A3M = CYTOCHROME[1]
+SEQUENCE = decode(read_alignment(A3M).rows[0])
+
+
+@pytest.fixture(scope="module")
+def weights(tmp_path_factory):
+    path = tmp_path_factory.mktemp("weights") / "weights.safetensors"
+    randomise(fs.AlphaFold(small_config())).save(path)
+    return path
+
+
+def test_the_files_hold_the_prediction(weights, tmp_path):
+    (found,) = fs.predict(A3M, tmp_path, weights)
+    assert found.structure_path.name == "d1cih___unrelaxed_rank_001_tiny_seed_000.pdb"
+    residues, scores = (
+        gemmi.read_structure(str(found.structure_path))[0]["A"],
+        json.loads(found.scores_path.read_text()),
+    )
+    assert gemmi.one_letter_code([residue.name for residue in residues]) == SEQUENCE  # Whole, not cropped.
+    alphas = [residue["CA"][0] for residue in residues]
+    np.testing.assert_allclose([atom.pos.tolist() for atom in alphas], found.chain.positions[:, 1], atol=6e-4)
+    for written in ([atom.b_iso for atom in alphas], scores["plddt"]):
+        np.testing.assert_allclose(written, found.plddt, atol=6e-3)
+    np.testing.assert_allclose(scores["pae"], found.pae, atol=6e-3)
+    assert (scores["max_pae"], scores["ptm"]) == (found.pae.max(), round(found.ptm, 2)) and found.plddt.std() > 0.1
+
+
+def test_released_models_are_named_as_colabfold_names_them(tmp_path):
+    assert (
+        Results(tmp_path, "a", "model_3_ptm", 0).scores.name == "a_scores_rank_001_alphafold2_ptm_model_3_seed_000.json"
+    )
+    assert Results(tmp_path, "a", "../x", 12).structure == tmp_path / "a_unrelaxed_rank_001_.._x_seed_012.pdb"
+
+
+def test_the_same_inputs_give_the_same_bytes_and_each_setting_counts(weights, tmp_path):
+    (fasta := tmp_path / "query.fasta").write_text(f">q\n{SEQUENCE.lower()}\n")
+
+    def structure(name, source=A3M, **settings):
+        return fs.predict(source, tmp_path / name, weights, **settings)[0].structure_path.read_bytes()
+
+    plain = structure("plain")
+    assert structure("plain") == structure("fasta", fasta, alignments=A3M.parent) == plain
+    changes = [{"random_seed": 1}, {"num_recycle": 0}, {"msa_mode": "single_sequence"}, {"templates": TEMPLATES}]
+    assert len({plain, *(structure(str(i), **change) for i, change in enumerate(changes))}) == 5
+
+
+def test_results_from_other_inputs_are_replaced_only_when_asked(weights, tmp_path):
+    path = fs.predict(A3M, tmp_path, weights)[0].structure_path
+    before = path.read_bytes()
+    with pytest.raises(fs.InputError, match="--overwrite-existing-results"):
+        fs.predict(A3M, tmp_path, weights, num_recycle=0)
+    assert path.read_bytes() == before
+    fs.predict(A3M, tmp_path, weights, num_recycle=0, overwrite=True)
+    assert path.read_bytes() != before
+
+
+def test_a_sequence_is_never_folded_alone_unasked_and_all_faults_come_first(weights, tmp_path):
+    (fasta := tmp_path / "jobs.fasta").write_text(">a\nMKTAYIAK\n>b\nMKT5YIAK\n")
+    with pytest.raises(fs.FoldspeedError) as error:
+        fs.predict(fasta, tmp_path / "out", weights)
+    assert "line 1: a has no alignment" in str(error.value) and "line 4" in str(error.value)
+    assert not (tmp_path / "out").exists()
+
+
+def test_one_failed_job_does_not_stop_the_rest(weights, tmp_path, monkeypatch):
+    jobs = sys.modules["foldspeed.predict.jobs"]
+    fold = jobs.fold
+
+    def failing(model, alignment, *arguments, **settings):
+        if alignment.rows.shape[1] == 5:
+            raise MemoryError("out of memory")
+        return fold(model, alignment, *arguments, **settings)
+
+    monkeypatch.setattr(jobs, "fold", failing)
+    (fasta := tmp_path / "jobs.fasta").write_text(">a\nMKTAY\n>b\nMKTAYIAK\n")
+    with pytest.raises(fs.FoldspeedError, match="1 of 2 jobs failed:\na: out of memory"):
+        fs.predict(fasta, tmp_path / "out", weights, msa_mode="single_sequence")
+    assert [path.name[0] for path in (tmp_path / "out").glob("*.pdb")] == ["b"]

@@ -1,0 +1,16 @@
+import shutil
+
+import pytest
+
+from tests.support.models import ALIGNMENTS, CYTOCHROME, STRUCTURES
+
+
+@pytest.fixture
+def data(tmp_path):
+    """Two proteins, under names that say nothing of which alignment is whose."""
+    folder = tmp_path / "data"
+    folder.mkdir()
+    files = (*CYTOCHROME, STRUCTURES / "1A0J_A.pdb.gz", ALIGNMENTS / "1A0J_A.a3m")
+    for path, name in zip(files, ("a.pdb.gz", "d.a3m", "b.pdb.gz", "c.a3m"), strict=True):
+        shutil.copy(path, folder / name)
+    return folder

@@ -1,0 +1,133 @@
+import json
+import logging
+import shutil
+import signal
+from dataclasses import replace
+
+import pytest
+import torch
+
+import foldspeed as fs
+from foldspeed.files import output_folder
+from foldspeed.train import Trainer
+from tests.support.models import ASSETS, CYTOCHROME, example, randomise, small_config
+
+CONFIG = small_config()
+
+
+def metrics(out):
+    return [json.loads(line) | {"seconds": None} for line in (out / "metrics.jsonl").read_text().splitlines()]
+
+
+def outcome(out):
+    return metrics(out), (out / "weights.safetensors").read_bytes(), (out / "checkpoint.safetensors").read_bytes()
+
+
+def test_a_run_that_is_broken_off_in_any_way_ends_as_the_unbroken_one(data, tmp_path):
+    whole, broken, settings = tmp_path / "whole", tmp_path / "broken", {"preset": CONFIG, "seed": 3, "batch_size": 2}
+    fs.train(data, whole, steps=7, **settings)
+    assert [line["step"] for line in metrics(whole)] == list(range(1, 8))
+    assert {"loss", "backbone_fape", "violation", "pae"} < metrics(whole)[0].keys()
+
+    fs.train(data, broken, steps=2, **settings)
+    with pytest.raises(KeyboardInterrupt):  # Ctrl-C lets one more step end, and saves it.
+        fs.train(data, broken, steps=7, on_step=lambda _: signal.raise_signal(signal.SIGINT))
+    assert len(metrics(broken)) == 4 and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    with pytest.raises(ZeroDivisionError):  # A crash after an unsaved step, in the middle of a line and of a file.
+        fs.train(data, broken, steps=7, on_step=lambda _: 1 / 0)
+    with (broken / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 6, "lo')
+    (broken / ".0123456789ab.partial").touch()
+
+    fs.train(shutil.move(data, tmp_path / "moved"), broken, steps=7, **settings)
+    assert outcome(broken) == outcome(whole) and not list(broken.glob("*.partial"))
+    fs.train(tmp_path / "moved", broken, steps=5)
+    assert outcome(broken) == outcome(whole)
+
+
+def test_the_seed_decides_and_torchs_generator_is_left_alone(data, tmp_path):
+    state = torch.get_rng_state()
+    for seed in (0, 1):
+        fs.train(data, tmp_path / str(seed), preset=CONFIG, steps=1, seed=seed)
+    assert torch.equal(state, torch.get_rng_state()) and metrics(tmp_path / "0") != metrics(tmp_path / "1")
+
+
+def test_fine_tuning_starts_its_average_from_the_loaded_weights(data, tmp_path):
+    start = randomise(fs.AlphaFold(replace(CONFIG, train=replace(CONFIG.train, learning_rate=1e-7)))).eval()
+    start.save(tmp_path / "start.safetensors")
+    tuned = fs.AlphaFold.from_file(fs.train(data, tmp_path / "out", steps=1, weights=tmp_path / "start.safetensors"))
+    with torch.no_grad():
+        torch.testing.assert_close(
+            *(model(example(CONFIG))["atom_positions"] for model in (tuned, start)), atol=1e-3, rtol=0
+        )
+    with pytest.raises(fs.InputError, match="weights of tiny, and do not fit model_3"):
+        fs.train(data, tmp_path / "other", preset="model_3", weights=tmp_path / "start.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"seed": 1}, "seed 0"),
+        ({"batch_size": 3}, "batch size 1"),
+        ({"preset": "model_1"}, "preset tiny"),
+        ({"preset": small_config(crop=9)}, "other settings"),
+        ({"data": ASSETS.parents[1] / "examples/demo"}, "other data"),
+        ({"weights": ASSETS / "stored/run-v1"}, "other starting weights"),
+    ],
+)
+def test_resuming_with_other_settings_is_refused(data, tmp_path, change, message):
+    settings = {"data": data, "out": tmp_path / "out", "preset": CONFIG, "steps": 0}
+    before = fs.train(**settings).read_bytes()
+    with pytest.raises(fs.InputError, match=message):
+        fs.train(**settings | {"steps": 1} | change)
+    assert (tmp_path / "out/weights.safetensors").read_bytes() == before
+
+
+def test_a_stored_run_of_version_1_resumes(tmp_path):
+    out = shutil.copytree(ASSETS / "stored/run-v1", tmp_path / "out")
+    stored = metrics(out)
+    assert fs.train(ASSETS.parents[1] / "examples/demo", out, steps=len(stored) + 1).is_file()
+    assert metrics(out)[:-1] == stored and metrics(out)[-1]["step"] == len(stored) + 1
+
+
+def test_weights_without_a_checkpoint_and_a_folder_in_use_are_spared(data, tmp_path):
+    (tmp_path / "weights.safetensors").write_text("mine")
+    with pytest.raises(fs.InputError, match="would overwrite it"):
+        fs.train(data, tmp_path, preset=CONFIG)
+    with output_folder(tmp_path / "out"), pytest.raises(fs.InputError, match="Another run"):
+        fs.train(data, tmp_path / "out", preset=CONFIG)
+    assert (tmp_path / "weights.safetensors").read_text() == "mine"
+
+
+def test_a_bad_file_stops_it_before_any_work_and_a_spare_one_is_noted(data, tmp_path, caplog):
+    (data / "spare.a3m").write_text(">q\nMKTAYIAKQR\n>r\nMKTA\n")
+    with pytest.raises(fs.InputError, match=r"spare\.a3m, line [34]"):
+        fs.train(data, tmp_path / "out", preset=CONFIG)
+    assert not (tmp_path / "out").exists()
+    (data / "spare.a3m").write_text(">q\nMKTAYIAKQR\n")
+    with caplog.at_level(logging.WARNING):
+        fs.train(data, tmp_path / "out", preset=CONFIG, steps=0)
+    assert "spare.a3m: left over" in caplog.text
+
+
+def test_steps_that_are_not_finite_name_the_example_and_end_the_run(tmp_path, monkeypatch, caplog):
+    step = Trainer.step
+
+    def spoilt(self, batches, size):
+        return step(self, (batch | {"chi_angles": batch["chi_angles"] * torch.nan} for batch in batches), size)
+
+    monkeypatch.setattr(Trainer, "step", spoilt)
+    for path in CYTOCHROME:
+        shutil.copy(path, tmp_path)
+    with pytest.raises(fs.FoldspeedError, match="10 steps in a row"):
+        fs.train(tmp_path, tmp_path / "out", preset=CONFIG, steps=20)
+    assert "d1cih__:A: loss, chi" in caplog.text and metrics(tmp_path / "out")[-1]["loss"] is None
+    assert fs.AlphaFold.from_file(tmp_path / "out").config == CONFIG
+
+
+def test_it_trains_in_bfloat16(data, tmp_path):
+    losses = [
+        metrics(fs.train(data, tmp_path / each, preset=CONFIG, steps=3, precision=each).parent)[-1]["loss"]
+        for each in ("fp32", "bf16")
+    ]
+    assert losses[0] != losses[1] and losses[0] == pytest.approx(losses[1], rel=0.05)

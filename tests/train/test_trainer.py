@@ -1,0 +1,63 @@
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.testing import assert_close
+
+import foldspeed as fs
+from foldspeed.train import Trainer, learning_rate
+from foldspeed.train.batches import examples_of
+from tests.support.models import example, gradients, randomise, small_config
+
+CONFIG = small_config()
+
+
+@pytest.mark.parametrize(("step", "rate"), [(1, 1e-6), (500, 5e-4), (1000, 1e-3), (50_000, 1e-3), (50_001, 9.5e-4)])
+def test_alphafolds_schedule(step, rate):
+    assert learning_rate(fs.Config().train, step) == pytest.approx(rate)
+
+
+def test_a_step_clips_the_batchs_gradient_then_takes_adams_step_then_averages():
+    model = randomise(fs.AlphaFold(CONFIG))
+    # Different lengths, and different numbers of templates.
+    batches = [example(CONFIG), example(small_config(crop=9), templates=(), seed=1)]
+    before = {name: x.detach().clone() for name, x in model.named_parameters()}
+    (first_loss, first), (second_loss, second) = (gradients(model, batch) for batch in batches)
+    mean = {name: (14**0.5 * first[name] + 9**0.5 * second[name]) / 2 for name in first}
+    norm = torch.cat([x.flatten() for x in mean.values()]).double().norm().item()
+
+    trainer, recipe = Trainer(model), CONFIG.train
+    metrics = trainer.step(batches, 2)
+    assert metrics["loss"] == pytest.approx((first_loss + second_loss).item() / 2)
+    assert metrics["grad_norm"] == pytest.approx(norm, rel=1e-4) and norm > 1
+    for name, x in model.named_parameters():
+        assert_close(x.grad, mean[name] * 0.1 / norm, rtol=1e-3, atol=1e-7)
+        change = -recipe.learning_rate / recipe.warmup_steps * x.grad / (x.grad.abs() + recipe.adam_eps)
+        assert_close(x.detach(), before[name] + change, rtol=0, atol=3e-7)
+        assert_close(trainer.average[name], before[name] + (1 - recipe.average_decay) * change, rtol=0, atol=3e-7)
+
+
+def test_a_step_that_is_not_finite_changes_nothing():
+    trainer, batch = Trainer(randomise(fs.AlphaFold(CONFIG))), example(CONFIG)
+    before = {name: x.clone() for name, x in trainer.state().items()}
+    metrics = trainer.step([batch | {"chi_angles": batch["chi_angles"] * torch.nan}], 1)
+    assert metrics["chi"] != metrics["chi"] and trainer.steps == 1
+    assert all(torch.equal(x, before[name]) for name, x in trainer.state().items())
+
+
+def test_it_learns():
+    config = replace(CONFIG, train=replace(CONFIG.train, warmup_steps=3, checkpoint_activations=False))
+    trainer, batch = Trainer(fs.AlphaFold(config)), example(config, templates=(), recycles=0)
+    first, *_, last = (trainer.step([batch], 1) for _ in range(30))
+    assert all(last[term] < 0.8 * first[term] for term in ("backbone_fape", "distogram", "masked_msa", "chi"))
+
+
+@settings(max_examples=30, derandomize=True, deadline=None)
+@given(count=st.integers(1, 12), size=st.integers(1, 7), seed=st.integers(0, 2**63 - 1))
+def test_each_epoch_takes_every_example_once_whatever_the_batch_size(count, size, seed):
+    taken = [x for step in range(count) for x in examples_of(range(count), seed, step, size)]
+    assert all(Counter(taken[start : start + count]) == Counter(range(count)) for start in range(0, len(taken), count))
+    assert taken == [examples_of(range(count), seed, step, 1)[0] for step in range(count * size)]
