@@ -43,9 +43,7 @@ def main() -> None:
     seconds = time.perf_counter() - started
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     print(f"{choose(args.backend, 'cpu', dtype)}, {dtype}, {torch.get_num_threads()} threads")
-    print(
-        f"loss {metrics['loss']:.3f}, gradient norm {metrics['grad_norm']:.3f}: {seconds:.0f} s, peak {peak / 1e9:.2f} GB"
-    )
+    print(f"loss {metrics['loss']:.3f}, norm {metrics['grad_norm']:.3f}: {seconds:.0f} s, peak {peak / 1e9:.2f} GB")
 
 
 if __name__ == "__main__":

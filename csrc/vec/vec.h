@@ -31,13 +31,11 @@ constexpr float kInfinity = std::numeric_limits<float>::infinity();
 using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
 
-FS_INLINE Vec load(const float* from) {
-  Vec v;
-  std::memcpy(&v, from, sizeof v);
-  return v;
-}
+// Unlike memcpy, a store through this type can change only floats, so loops keep their pointers in registers.
+typedef float Unaligned __attribute__((vector_size(4 * kLanes), aligned(4)));
 
-FS_INLINE void store(float* to, Vec v) { std::memcpy(to, &v, sizeof v); }
+FS_INLINE Vec load(const float* from) { return *reinterpret_cast<const Unaligned*>(from); }
+FS_INLINE void store(float* to, Vec v) { *reinterpret_cast<Unaligned*>(to) = v; }
 
 }  // namespace fs
 

@@ -167,30 +167,27 @@ _FINETUNING = Config(
     train=TrainConfig(learning_rate=5e-4, warmup_steps=0, decay_to=1.0),
 )
 
+# Small enough to memorise a protein in minutes. Clamped FAPE lets a model this small settle on a partly mirrored
+# fold, so it is mostly unclamped; and the rate falls early, as the last ångström needs small steps.
+_TINY_PAIR = PairConfig(width=16, heads=1, head_width=16, triangle_width=16, transition_factor=2, dropout=0.0)
+_TINY_MSA = MSAConfig(blocks=1, width=64, heads=4, head_width=16, outer_width=8, transition_factor=2, dropout=0.0)
 _TINY = Config(
     name="tiny",
-    pair=PairConfig(width=32, heads=2, head_width=8, triangle_width=16, transition_factor=2, dropout=0.05),
-    msa=MSAConfig(blocks=2, width=64, heads=4, head_width=16, outer_width=8, transition_factor=2, dropout=0.05),
-    extra_msa=MSAConfig(
-        blocks=1, width=16, heads=2, head_width=8, outer_width=8, transition_factor=2, dropout=0.05, global_columns=True
-    ),
-    templates=TemplateConfig(
-        blocks=1,
-        pair=PairConfig(width=16, heads=2, head_width=8, triangle_width=16, transition_factor=2, dropout=0.05),
-        heads=2,
-        head_width=8,
-    ),
+    pair=replace(_TINY_PAIR, width=32),
+    msa=_TINY_MSA,
+    extra_msa=replace(_TINY_MSA, width=16, heads=2, head_width=8, global_columns=True),
+    templates=TemplateConfig(blocks=1, pair=_TINY_PAIR, heads=2, head_width=8),
     structure=StructureConfig(layers=4, width=96, heads=4, value_points=4, torsion_width=32, dropout=0.0),
     heads=HeadsConfig(plddt_width=32, pae=True),
-    features=FeatureConfig(crop=128, clusters=8, extra_rows=16, recycles=1, clamp_rate=0.5, block_deletion=False),
+    features=FeatureConfig(crop=128, clusters=8, extra_rows=16, recycles=1, clamp_rate=0.1, block_deletion=False),
     loss=LossConfig(pae=0.1, resolved=0.01),
     train=TrainConfig(
-        learning_rate=3e-3,
+        learning_rate=5e-3,
         warmup_steps=30,
-        decay_start=400,
-        decay_steps=600,
-        decay_to=0.1,
-        adam_beta2=0.99,
+        decay_start=300,
+        decay_steps=700,
+        decay_to=0.05,
+        adam_beta2=0.95,
         average_decay=0.95,
         checkpoint_activations=False,
     ),

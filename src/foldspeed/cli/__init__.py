@@ -8,6 +8,7 @@ import typer
 
 import foldspeed
 from foldspeed.cli import display
+from foldspeed.cli.allocator import keep_freed_memory
 from foldspeed.config import PRESETS
 
 app = typer.Typer(
@@ -130,4 +131,5 @@ def check(
 
 
 def main() -> None:
+    keep_freed_memory()
     app(prog_name="foldspeed")
