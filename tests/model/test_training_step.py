@@ -5,7 +5,7 @@ import torch
 
 import foldspeed as fs
 from tests.support.errors import assert_within, relative_errors
-from tests.support.models import example, gradients, randomise, small_config, with_features
+from tests.support.models import ALIGNMENTS, STRUCTURES, gradients, randomise, small_config, with_features
 
 FULL = with_features("initial_training", crop=16, clusters=6, extra_rows=6)
 each_config = pytest.mark.parametrize(
@@ -17,7 +17,8 @@ def step(config, backend, dtype, randomised):
     torch.manual_seed(0)
     model = fs.accelerate(fs.AlphaFold(config), backend).train()
     model = (randomise(model, step=0.25) if randomised else model).to(dtype)
-    total, found = gradients(model, example(config, recycles=0))
+    trypsin, thrombin = (STRUCTURES / "1A0J_A.pdb.gz", ALIGNMENTS / "1A0J_A.a3m"), STRUCTURES / "1ABI_H.pdb.gz"
+    total, found = gradients(model, fs.load_example(*trypsin, config, seed=0, templates=[thrombin], recycles=0))
     assert [name for name, x in found.items() if x is None] == []
     if not randomised:
         torch.optim.Adam(model.parameters(), lr=1e-3, eps=1e-8).step()
@@ -44,7 +45,7 @@ def test_from_the_initial_weights(config):
         left_out += noise.sum().item()
     moved = sum(x.count_nonzero().item() for x in stock.values())
     print(f"gradients differ by {gradient_gap:.1e}, weights by {weight_gap:.1e}; {left_out:,} of {moved:,} left out")
-    assert gradient_gap < 5e-3 and weight_gap < 1e-3 and left_out < 0.05 * moved
+    assert gradient_gap < 5e-3 and weight_gap < 1e-3 and left_out < 0.005 * moved
 
 
 @each_config

@@ -109,3 +109,15 @@ def test_no_value_is_read_back_from_the_device(crystal):
     rebuilt = rebuild(*(x.to("meta") for x in crystal))
     assert rebuilt.is_meta
     assert rebuilt.shape == (len(crystal[0]), 14, 3)
+
+
+def test_no_torsion_is_rounding_noise_whichever_atoms_are_missing():
+    generator = torch.Generator().manual_seed(0)
+    aatype = torch.randint(22, (500,), generator=generator)
+    mask = (torch.rand(500, 37, generator=generator) > 0.4).float()
+    positions = (20 + 3 * torch.randn(500, 37, 3, generator=generator)) * mask[..., None]
+    single, double = (
+        torsion_angles(aatype, positions.to(kind), mask.to(kind))[0] for kind in (torch.float32, torch.float64)
+    )
+    assert (single - double).abs().max() < 1e-3
+    assert not single[0, 0].any()

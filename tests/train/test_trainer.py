@@ -1,5 +1,4 @@
 from collections import Counter
-from dataclasses import replace
 
 import pytest
 import torch
@@ -10,7 +9,8 @@ from torch.testing import assert_close
 import foldspeed as fs
 from foldspeed.train import Trainer, learning_rate
 from foldspeed.train.batches import examples_of
-from tests.support.models import example, gradients, randomise, small_config
+from tests.support.errors import assert_within
+from tests.support.models import example, gradients, randomise, small_config, with_features
 
 CONFIG = small_config()
 
@@ -48,11 +48,13 @@ def test_a_step_that_is_not_finite_changes_nothing():
     assert all(torch.equal(x, before[name]) for name, x in trainer.state().items())
 
 
-def test_it_learns():
-    config = replace(CONFIG, train=replace(CONFIG.train, warmup_steps=3, checkpoint_activations=False))
+@pytest.mark.ci
+def test_it_memorises_a_short_chain():
+    config = with_features("tiny", crop=14)
     trainer, batch = Trainer(fs.AlphaFold(config)), example(config, templates=(), recycles=0)
-    first, *_, last = (trainer.step([batch], 1) for _ in range(30))
-    assert all(last[term] < 0.8 * first[term] for term in ("backbone_fape", "distogram", "masked_msa", "chi"))
+    first, *_, last = (trainer.step([batch], 1) for _ in range(150))
+    terms = ("backbone_fape", "sidechain_fape", "distogram", "masked_msa", "chi")
+    assert_within({term: last[term] / first[term] for term in terms}, 0.5)
 
 
 @settings(max_examples=30, derandomize=True, deadline=None)

@@ -16,7 +16,7 @@ _AXES = {
     **dict.fromkeys(("template_aatype", "template_all_atom_positions", "template_all_atom_mask"), "tn"),
     **dict.fromkeys(("template_pseudo_beta", "template_pseudo_beta_mask"), "tn"),
     # The labels.
-    **dict.fromkeys(("resolution", "use_clamped_fape"), ""),
+    **dict.fromkeys(("resolution", "use_clamped_fape", "dropout_seed"), ""),
     **dict.fromkeys(("all_atom_positions", "all_atom_mask", "pseudo_beta", "pseudo_beta_mask"), "n"),
     **dict.fromkeys(("backbone_affine_tensor", "backbone_affine_mask", "chi_angles", "chi_mask"), "n"),
     **dict.fromkeys(("atom14_gt_positions", "atom14_gt_exists", "atom14_atom_is_ambiguous"), "n"),

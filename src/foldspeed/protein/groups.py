@@ -20,6 +20,8 @@ def torsion_angles(aatype: Tensor, positions37: Tensor, mask37: Tensor) -> tuple
     with symmetric atoms renamed, and the mask [..., n, 7].
 
     Gaps count as unknown residues. A masked angle is finite but not zeroed, as trained template embedders expect.
+    Missing atoms lie at the origin. If one is on the axis and another is not, there is no angle, as with the omega of a
+    first residue: DeepMind's code then gives rounding noise, and this gives 0 for both sin and cos.
     """
     table, aatype = tables(positions37.device, positions37.dtype), aatype.clamp(max=UNKNOWN)
     positions = torch.cat([positions37, functional.pad(positions37[..., :-1, :3, :], (0, 0, 0, 0, 1, 0))], dim=-2)
@@ -28,8 +30,11 @@ def torsion_angles(aatype: Tensor, positions37: Tensor, mask37: Tensor) -> tuple
 
     first, start, end, last = take_positions(positions, index).unflatten(-2, (7, 4)).unbind(-2)
     _, y, z = Frames.from_points(start, end, first).apply_inverse(last).unbind(-1)
-    sin_cos = normalize(torch.stack([z, y], dim=-1)) * table.torsion_sign[aatype].unsqueeze(-1)
-    known = take_mask(mask, index).unflatten(-1, (7, 4)).amin(-1) * table.torsion_mask[aatype]
+    has_first, has_start, has_end, has_last = take_mask(mask, index).unflatten(-1, (7, 4)).unbind(-1)
+    on_axis, off_axis = has_start * has_end, has_first * has_last
+    factor = table.torsion_sign[aatype] * torch.maximum(on_axis, off_axis)
+    sin_cos = normalize(torch.stack([z, y], dim=-1)) * factor.unsqueeze(-1)
+    known = on_axis * off_axis * table.torsion_mask[aatype]
     return sin_cos, sin_cos * table.torsion_alt_sign[aatype].unsqueeze(-1), known
 
 
