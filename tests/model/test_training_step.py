@@ -17,8 +17,10 @@ def step(config, backend, dtype, randomised):
     torch.manual_seed(0)
     model = fs.accelerate(fs.AlphaFold(config), backend).train()
     model = (randomise(model, step=0.25) if randomised else model).to(dtype)
-    trypsin, thrombin = (STRUCTURES / "1A0J_A.pdb.gz", ALIGNMENTS / "1A0J_A.a3m"), STRUCTURES / "1ABI_H.pdb.gz"
-    total, found = gradients(model, fs.load_example(*trypsin, config, seed=0, templates=[thrombin], recycles=0))
+    # Two templates, since attention over one has no gradient.
+    trypsin, templates = STRUCTURES / "1A0J_A.pdb.gz", [STRUCTURES / "1ABI_H.pdb.gz", STRUCTURES / "1A0J_A.pdb.gz"]
+    batch = fs.load_example(trypsin, ALIGNMENTS / "1A0J_A.a3m", config, seed=0, templates=templates, recycles=0)
+    total, found = gradients(model, batch)
     assert [name for name, x in found.items() if x is None] == []
     if not randomised:
         torch.optim.Adam(model.parameters(), lr=1e-3, eps=1e-8).step()

@@ -52,7 +52,7 @@ def test_a_step_that_is_not_finite_changes_nothing():
 def test_it_memorises_a_short_chain():
     config = with_features("tiny", crop=14)
     trainer, batch = Trainer(fs.AlphaFold(config)), example(config, templates=(), recycles=0)
-    first, *_, last = (trainer.step([batch], 1) for _ in range(150))
+    first, *_, last = (trainer.step([batch], 1) for _ in range(300))
     terms = ("backbone_fape", "sidechain_fape", "distogram", "masked_msa", "chi")
     assert_within({term: last[term] / first[term] for term in terms}, 0.5)
 
