@@ -159,7 +159,8 @@ struct Multiply {
         for (Index col = 0; col < c.cols; col += kPanel) {
           const Matrix out = rows.columns(col, std::min(kPanel, c.cols - col));
           const Start first{start.data ? start.data + row * start.stride + col : nullptr, start.stride};
-          any_strip({left, b.data_ + col * b.words_ + word * round_up(out.cols, kLanes), out, word ? onto(out) : first});
+          const float* panel = b.data_ + col * b.words_ + word * round_up(out.cols, kLanes);
+          any_strip({left, panel, out, word ? onto(out) : first});
         }
       }
     }

@@ -67,8 +67,8 @@ Norm::Result Norm::forward(Matrix x, const Task& task) const {
 
 void Norm::backward(const Result& result, Matrix gradient, const Task& task) const {
   const Matrix unit = result.unit;
-  if (weight_sum_)
-    add_column_sums(gradient, weight_sum_.of(task)[0], [&](Index i, auto v) { return v.get(gradient[i]) * v.get(unit[i]); });
+  const auto along_unit = [&](Index i, auto v) { return v.get(gradient[i]) * v.get(unit[i]); };
+  if (weight_sum_) add_column_sums(gradient, weight_sum_.of(task)[0], along_unit);
   if (bias_sum_) add_column_sums(gradient, bias_sum_.of(task)[0], [&](Index i, auto v) { return v.get(gradient[i]); });
   const float share = 1.f / float(unit.cols), *weight = weight_;
   for (Index i = 0; i < unit.rows; ++i) {

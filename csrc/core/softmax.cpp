@@ -50,7 +50,8 @@ Matrix SoftmaxRow::weights(Index head, Index first, Index count) {
     const float* offsets = bias ? bias[first + i] : zeros_;
     Vec most = splat(kMasked);
     each_vector(scores.cols, [&](auto v) {
-      const Vec score = max(splat(kMasked), v.get(row) * scale + v.get(offsets) + v.get(mask));
+      const Vec added = v.get(mask), sum = v.get(row) * scale + v.get(offsets) + added;
+      const Vec score = added == -kInfinity ? splat(kMasked) : max(splat(kMasked), sum);
       v.set(row, score);
       most = max(most, v.pad(score, kMasked));
     });

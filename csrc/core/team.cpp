@@ -20,10 +20,17 @@ struct FlushDenormals {
 #endif
 };
 
+Index affordable_copies(const Tensor& sum) {
+  constexpr Index kMostFloats = Index(1) << 29;
+  return std::max<Index>(2, kMostFloats / std::max<Index>(1, sum.size[0] * sum.size[1] * sum.size[2]));
+}
+
 }  // namespace
 
-Team::Team(const Call& call, Index tasks)
-    : call_(call), tasks_(tasks), workers_(std::max<Index>(1, std::min(call.threads, tasks))) {}
+Team::Team(const Call& call, Index tasks, const Tensor& largest_sum)
+    : call_(call),
+      tasks_(tasks),
+      workers_(std::max<Index>(1, std::min({call.threads, tasks, affordable_copies(largest_sum)}))) {}
 
 void Team::pack(View b, Packed& packed) {
   packed = Packed(shared_, b.rows, b.cols);

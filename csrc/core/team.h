@@ -35,7 +35,8 @@ struct Sum {
 // thread count: where there are sums, each worker takes a fixed range of tasks, and the copies are added in order.
 class Team {
  public:
-  Team(const Call& call, Index tasks);
+  // Fewer workers are used if their copies of `largest_sum` would take too much memory.
+  Team(const Call& call, Index tasks, const Tensor& largest_sum = {});
 
   bool backward() const { return call_.backward; }
   Scratch& shared() { return shared_; }

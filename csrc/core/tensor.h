@@ -26,7 +26,9 @@ struct Tensor {
   Index offset(Index i, Index j, Index k = 0) const { return i * stride[0] + j * stride[1] + k * stride[2]; }
   float* floats() const { return static_cast<float*>(data); }
   float at(Index j, Index k) const { return floats()[offset(0, j, k)]; }
-  Matrix matrix(Index i = 0) const { return *this ? Matrix{floats() + offset(i, 0), size[1], size[2], stride[1]} : Matrix{}; }
+  Matrix matrix(Index i = 0) const {
+    return *this ? Matrix{floats() + offset(i, 0), size[1], size[2], stride[1]} : Matrix{};
+  }
 
   // Move `count` neighbouring elements.
   void read(Index offset, Index count, float* to) const;

@@ -13,7 +13,7 @@ struct Arguments {
 };
 
 void attention(const Arguments& a) {
-  const auto [rows, queries, channels] = a.q.value.size;
+  const Index rows = a.q.value.size[0], queries = a.q.value.size[1], channels = a.q.value.size[2];
   const Index keys = a.k.value.size[1];
   require(a.q.value && a.k.value && a.v.value && (a.call.backward ? a.out.grad : a.out.value), "a tensor is missing");
   a.q.expect(rows, queries, channels, "the gradient of q is not its shape");
@@ -26,7 +26,7 @@ void attention(const Arguments& a) {
 
   // Rows can be tiny (one query and four templates), so that a task takes several.
   const Index per_task = std::max<Index>(1, 1024 / std::max<Index>(1, queries * keys));
-  Team team(a.call, ceil_div(rows, per_task));
+  Team team(a.call, ceil_div(rows, per_task), a.bias.grad);
   const Sum d_bias = team.sum(a.bias.grad);
 
   team.run([&](const Task& all) {

@@ -36,7 +36,7 @@ struct Layers {
         rows(a.x.value.size[0]),
         n(a.x.value.size[1]),
         width(a.x.value.size[2]),
-        team(a.call, n ? rows : 0),
+        team(a.call, n ? rows : 0, a.bias.grad),
         norm(team, a.norm, width, a.eps),
         query(team, a.query, width),
         key(team, a.key, width),

@@ -33,7 +33,7 @@ void outer_product_mean(const Arguments& args) {
   // A task is a band of columns, so that it alone adds to their part of b's gradient. Forward, it need not be whole.
   const Index height = std::max<Index>(1, kHeight / a_width), width = std::max<Index>(1, kWidth / b_width);
   const Index bands = ceil_div(n, width), band_rows = args.call.backward ? std::max<Index>(1, rows) : 16 * height;
-  Team team(args.call, bands * std::max<Index>(1, ceil_div(rows, band_rows)));
+  Team team(args.call, bands * std::max<Index>(1, ceil_div(rows, band_rows)), args.a.grad);
   const Linear output(team, args.output, a_width * b_width, Linear::kLast);
   args.out.expect(rows, n, output.outputs(), "the output has the wrong shape");
   args.epilogue.expect(args.out, args.out, team.backward());

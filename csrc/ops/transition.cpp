@@ -50,7 +50,9 @@ void transition(const Arguments& a) {
       });
       swish.backward(normed.y, logits, dy, task);
     } else {
-      each_vector(hidden, [&](Index i, auto v) { v.set(d_hidden[i], v.get(hidden[i]) > 0 ? v.get(d_hidden[i]) : Vec{}); });
+      each_vector(hidden, [&](Index i, auto v) {
+        v.set(d_hidden[i], v.get(hidden[i]) > 0 ? v.get(d_hidden[i]) : Vec{});
+      });
     }
     expand.backward(normed.y, d_hidden, dy, task);
     norm.backward(normed, dy, task);

@@ -122,6 +122,16 @@ class Config:
     loss: LossConfig = LossConfig()
     train: TrainConfig = TrainConfig()
 
+    def for_weights_of(self, other: "Config") -> "Config":
+        """This configuration, with templates and a pTM head exactly where the other has them."""
+        config = self
+        if self.heads.pae != other.heads.pae:
+            config = replace(config, heads=other.heads, loss=replace(self.loss, pae=other.loss.pae))
+        if (self.templates is None) != (other.templates is None):
+            features = replace(self.features, templates=other.features.templates)
+            config = replace(config, templates=other.templates, features=features)
+        return config
+
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
 

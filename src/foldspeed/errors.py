@@ -42,3 +42,8 @@ class InputErrors(FoldspeedError, ValueError):
 def raise_problems(problems: list[InputError]) -> None:
     if problems:
         raise problems[0] if len(problems) == 1 else InputErrors(problems)
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """Torch's allocator raises a plain RuntimeError."""
+    return isinstance(error, MemoryError) or "can't allocate memory" in str(error)

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import secrets
+import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,7 +16,10 @@ from foldspeed.errors import InputError
 def atomic(path: str | os.PathLike[str]) -> Iterator[Path]:
     """Give a temporary path beside `path`. What is written there replaces `path` if the block ends without error."""
     path = Path(path)
-    partial = path.with_name(f".{secrets.token_hex(6)}.partial")
+    # In a folder of its own, since some writers make temporary files too, and a crash would leave those about.
+    folder = path.with_name(f".{secrets.token_hex(6)}.partial")
+    folder.mkdir()
+    partial = folder / path.name
     try:
         partial.touch()
         mode = partial.stat().st_mode
@@ -25,7 +29,7 @@ def atomic(path: str | os.PathLike[str]) -> Iterator[Path]:
             os.fsync(file.fileno())
         partial.replace(path)
     finally:
-        partial.unlink(missing_ok=True)
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def write_text(path: str | os.PathLike[str], text: str) -> None:
@@ -61,5 +65,5 @@ def output_folder(path: str | os.PathLike[str]) -> Iterator[Path]:
                 pass  # Some network file systems have no locks.
             else:
                 for left_by_a_crash in path.glob(f".{'[0-9a-f]' * 12}.partial"):
-                    left_by_a_crash.unlink()
+                    shutil.rmtree(left_by_a_crash, ignore_errors=True)
         yield path

@@ -7,11 +7,12 @@ import pickle
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.utils import parametrize
 
 import foldspeed as fs
 from foldspeed.config import MSAConfig, PairConfig
-from foldspeed.ops import autocast
+from foldspeed.ops import autocast, tiled
 from tests.support.errors import assert_within, relative_errors
 from tests.support.models import randomise
 
@@ -183,3 +184,33 @@ def test_accelerate_sets_every_layer_and_survives_copying():
     assert fs.nn.Transition(8, 2).ops.backend == "auto"
     with pytest.warns(UserWarning, match="Linear has no layer that foldspeed knows"):
         fs.accelerate(torch.nn.Linear(2, 2))
+
+
+@each_backend
+def test_hooks_keep_each_blocks_own_output(backend):
+    stack, kept = fs.accelerate(randomise(fs.nn.EvoformerStack(2, *SMALL)), backend).eval(), []
+    stack.blocks[0].register_forward_hook(lambda _, __, result: kept.append(result))
+    stack(*inputs((16, 16)))
+    with torch.no_grad():
+        stack(*inputs((16, 16)))
+    torch.testing.assert_close(*kept)
+
+
+def test_a_trace_without_gradients_misses_no_layer():
+    block, arguments = randomise(fs.nn.EvoformerBlock(*SMALL)).eval(), inputs((16, 16))
+    with torch.no_grad():
+        traced = make_fx(block)(*(torch.zeros_like(x) for x in arguments))
+        torch.testing.assert_close(traced(*arguments), block(*arguments))
+
+
+def test_a_block_runs_on_the_meta_device():
+    msa, pair = fs.nn.EvoformerBlock(*SMALL).to("meta")(*(x.to("meta") for x in inputs((16, 16))))
+    assert (msa.shape, pair.shape) == ((S, N, 16), (N, N, 16))
+
+
+@pytest.mark.parametrize("backend", ["tiled", "native"])
+def test_gradients_of_bfloat16_weights_are_summed_in_float32(backend, monkeypatch):
+    monkeypatch.setattr(tiled, "CPU_TILE", 1)
+    layer, x = fs.accelerate(fs.nn.Transition(8, 1), backend).bfloat16(), torch.randn(512, 1, 8).bfloat16()
+    layer(x).sum().backward()
+    assert layer.contract.bias.grad.tolist() == [512] * 8  # In bfloat16, 256 + 1 is 256.

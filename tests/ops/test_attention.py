@@ -56,9 +56,10 @@ def test_a_fully_masked_row_averages_v_and_its_scores_take_no_gradient(backend, 
 
 
 @each_backend
-def test_a_masked_key_has_no_say_however_large_its_score(backend):
+@pytest.mark.parametrize("score", [1e20, torch.inf, torch.nan])
+def test_a_masked_key_has_no_say_whatever_its_score(backend, score):
     q, k, v = (torch.randn(1, 5, 2, 8) for _ in range(3))
-    bias = torch.zeros(1, 2, 5, 5).index_fill_(-1, torch.tensor(4), 1e20)
+    bias = torch.zeros(1, 2, 5, 5).index_fill_(-1, torch.tensor(4), score)
     out = fs.attention(q, k, v, bias, torch.arange(5) < 4, backend=backend)
     torch.testing.assert_close(out, fs.attention(q, k[:, :4], v[:, :4], backend="reference"))
 

@@ -89,3 +89,19 @@ def test_one_failed_job_does_not_stop_the_rest(weights, tmp_path, monkeypatch):
     with pytest.raises(fs.FoldspeedError, match="1 of 2 jobs failed:\na: out of memory"):
         fs.predict(fasta, tmp_path / "out", weights, msa_mode="single_sequence")
     assert [path.name[0] for path in (tmp_path / "out").glob("*.pdb")] == ["b"]
+
+
+def test_a_full_disk_leaves_no_structure_without_scores(weights, tmp_path, monkeypatch):
+    def full(*_):
+        raise OSError("No space left on device")
+
+    with monkeypatch.context() as patch, pytest.raises(OSError):
+        patch.setattr(sys.modules["foldspeed.predict.results"], "write_text", full)
+        fs.predict(A3M, tmp_path, weights)
+    assert [path.name for path in tmp_path.iterdir()] == [".lock"]
+
+
+def test_templates_are_refused_for_weights_that_never_saw_one(tmp_path):
+    fs.AlphaFold(small_config()).save(tmp_path / "weights.safetensors")
+    with pytest.raises(fs.InputError, match="never trained with templates"):
+        fs.predict(A3M, tmp_path / "out", tmp_path, templates=TEMPLATES)

@@ -24,14 +24,14 @@ def assert_within(errors, limit):
     assert not misses, f"{len(misses)} of {len(errors)} miss, as (error, limit): {dict(list(misses.items())[:8])}"
 
 
-def assert_no_worse_than_stock(ours, stock, truth, most_draws=48):
+def assert_no_worse_than_stock(ours, stock, truth, pooled_draws=32):
     """Each error in bfloat16 is at most 1.25 times stock PyTorch's. The three arguments give the results for a seed.
 
-    In a vector of a few elements the ratio of two rounding errors is mostly chance, so draws are pooled until it shows.
+    In a vector of a few elements the ratio of two rounding errors is mostly chance. So a miss on the first draw is
+    settled on a fixed number of them, pooled.
     """
-    draws = []
-    for seed in range(most_draws):
-        draws.append((ours(seed), stock(seed), truth(seed)))
+    for count in (1, pooled_draws):
+        draws = [(ours(seed), stock(seed), truth(seed)) for seed in range(count)]
         *pooled, exact = (
             {name: torch.stack([x[name] for x in each]) for name in each[0]} for each in zip(*draws, strict=True)
         )

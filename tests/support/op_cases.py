@@ -159,7 +159,7 @@ class Case:
         x, mask = self.tokens("x", s.rows, s.n, s.width), self.mask(s.rows, s.n)
         left, right = self.linear("left", s.head_width, s.width), self.linear("right", s.head_width + 1, s.width)
         weights = ops.OuterWeights(self.norm("norm", s.width), left, right)
-        return lambda: torch.cat(backend.outer_operands(x, mask, weights), -2)
+        return lambda: torch.cat([side.mul_(2) for side in backend.outer_operands(x, mask, weights)], -2)
 
     def outer_product_mean(self, backend):
         s, sequences = self.shape, self.shape.width - 5

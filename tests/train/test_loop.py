@@ -9,7 +9,8 @@ import torch
 
 import foldspeed as fs
 from foldspeed.files import output_folder
-from foldspeed.train import Trainer
+from foldspeed.train import Trainer, loop
+from foldspeed.train.folder import RunFolder
 from tests.support.models import ASSETS, CYTOCHROME, example, randomise, small_config
 
 CONFIG = small_config()
@@ -25,6 +26,7 @@ def outcome(out):
 
 def test_a_run_that_is_broken_off_in_any_way_ends_as_the_unbroken_one(data, tmp_path):
     whole, broken, settings = tmp_path / "whole", tmp_path / "broken", {"preset": CONFIG, "seed": 3, "batch_size": 2}
+    settings |= {"backend": "tiled"}
     fs.train(data, whole, steps=7, **settings)
     assert [line["step"] for line in metrics(whole)] == list(range(1, 8))
     assert {"loss", "backbone_fape", "violation", "pae"} < metrics(whole)[0].keys()
@@ -37,7 +39,7 @@ def test_a_run_that_is_broken_off_in_any_way_ends_as_the_unbroken_one(data, tmp_
         fs.train(data, broken, steps=7, on_step=lambda _: 1 / 0)
     with (broken / "metrics.jsonl").open("a") as file:
         file.write('{"step": 6, "lo')
-    (broken / ".0123456789ab.partial").touch()
+    (broken / ".0123456789ab.partial/.tmpabc").mkdir(parents=True)
 
     fs.train(shutil.move(data, tmp_path / "moved"), broken, steps=7, **settings)
     assert outcome(broken) == outcome(whole) and not list(broken.glob("*.partial"))
@@ -131,3 +133,47 @@ def test_it_trains_in_bfloat16(data, tmp_path):
         for each in ("fp32", "bf16")
     ]
     assert losses[0] != losses[1] and losses[0] == pytest.approx(losses[1], rel=0.05)
+
+
+def test_it_saves_as_time_passes_and_on_sigterm(data, tmp_path, monkeypatch):
+    def saved_steps():
+        return RunFolder(tmp_path / "out").read().steps
+
+    with pytest.raises(KeyboardInterrupt):
+        fs.train(data, tmp_path / "out", preset=CONFIG, on_step=lambda _: signal.raise_signal(signal.SIGTERM))
+    assert saved_steps() == 2
+    monkeypatch.setattr(loop, "_SECONDS_BETWEEN_SAVES", 0)
+    with pytest.raises(ZeroDivisionError):
+        fs.train(data, tmp_path / "out", on_step=lambda _: 1 / 0)
+    assert saved_steps() == 3
+
+
+def test_a_run_that_saved_no_step_leaves_no_weights_and_can_be_corrected(data, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(fs.FoldspeedError, match="Step 1 ran out of memory on"):
+        patch.setattr(Trainer, "step", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+        fs.train(data, tmp_path / "out", preset="tiny", seed=5)
+    assert not (tmp_path / "out/weights.safetensors").exists()
+    for name in ("out", "clean"):
+        fs.train(data, tmp_path / name, preset=CONFIG, steps=1)
+    assert outcome(tmp_path / "out") == outcome(tmp_path / "clean")
+
+
+def test_predictions_in_its_own_folder_are_not_data(data):
+    fs.predict(data / "d.a3m", data / "run/prediction", fs.train(data, data / "run", preset=CONFIG, steps=1))
+    assert len(metrics(fs.train(data, data / "run", steps=2).parent)) == 2
+
+
+def test_the_weights_decide_on_templates_and_the_ptm_head(data, tmp_path):
+    bare = replace(CONFIG, templates=None, heads=replace(CONFIG.heads, pae=False))
+    fs.AlphaFold(bare).save(start := tmp_path / "start.safetensors")
+    for steps in (1, 2):
+        tuned = fs.AlphaFold.from_file(
+            fs.train(data, tmp_path / "out", preset=small_config(crop=9), weights=start, steps=steps)
+        )
+    assert (tuned.templates, tuned.heads.pae, tuned.config.features.crop) == (None, None, 9)
+
+
+def test_a_configuration_that_could_not_be_read_back_is_refused_first(data, tmp_path):
+    with pytest.raises(fs.SettingError, match="crop is 1000000"):
+        fs.train(data, tmp_path / "out", preset=small_config(crop=10**6))
+    assert not (tmp_path / "out/metrics.jsonl").exists()

@@ -17,9 +17,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
+_AUTO = "auto is bf16 where the CPU is faster in it."
+_BACKENDS = "auto, native, tiled or reference."
+
 Out = Annotated[Path, typer.Argument(metavar="OUT", help="The folder for the results. It is made if need be.")]
-Precision = Annotated[str, typer.Option(help="auto, fp32, bf16 or fp16. auto is bf16 where the CPU is faster in it.")]
-Backend = Annotated[str, typer.Option(help="auto, native, tiled or reference.")]
 Alignments = Annotated[
     Path | None, typer.Option(help="An A3M file, or a folder of them, matched to FASTA records by sequence.")
 ]
@@ -53,8 +54,8 @@ def train(
     seed: Annotated[int | None, typer.Option(help="Fixes every random choice. 0 in a new run.")] = None,
     weights: Annotated[Path | None, typer.Option(help="Start from these: DeepMind's .npz or our .safetensors.")] = None,
     batch_size: Annotated[int | None, typer.Option(help="Examples in each step. 1 in a new run.")] = None,
-    precision: Precision = "auto",
-    backend: Backend = "auto",
+    precision: Annotated[str | None, typer.Option(help=f"auto, fp32 or bf16. {_AUTO}")] = None,
+    backend: Annotated[str | None, typer.Option(help=_BACKENDS)] = None,
 ) -> None:
     """Train or fine-tune a model. Run it again on the same OUT to resume."""
     with display.reporting(), display.Bar("Training") as bar:
@@ -92,8 +93,8 @@ def predict(
     overwrite: Annotated[
         bool, typer.Option("--overwrite-existing-results", help="Replace results that came from other inputs.")
     ] = False,
-    precision: Precision = "auto",
-    backend: Backend = "auto",
+    precision: Annotated[str, typer.Option(help=f"auto, fp32, bf16 or fp16. {_AUTO}")] = "auto",
+    backend: Annotated[str, typer.Option(help=_BACKENDS)] = "auto",
 ) -> None:
     """Predict structures: a PDB file with pLDDT as the B-factor, and scores in JSON, for each job."""
     with display.reporting(), display.Bar("Predicting") as bar:

@@ -81,6 +81,11 @@ def survey(input: AnyPath, alignments: AnyPath | None = None) -> Survey:
         list(structures)
         return found
 
+    if Kind.FASTA in kinds:
+        found.notes.append(
+            f"{path}: it holds structures, so it is read as `train` reads it, with its subfolders. `predict` reads no "
+            "subfolder: check a FASTA file by name to see what that would do."
+        )
     match(structures, _alignments(files, found.jobs), training)
     found.examples = [example.name for example in training.examples]
     if not training.examples:

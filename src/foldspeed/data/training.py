@@ -42,12 +42,17 @@ class _Offer(NamedTuple):
     digest: str
 
 
-def read_training_set(folder: AnyPath) -> TrainingSet:
-    """Read and match every file in a folder and those within it. It is an error if no chain has an alignment."""
+def read_training_set(folder: AnyPath, out: AnyPath | None = None) -> TrainingSet:
+    """Read and match every file in a folder and those within it. It is an error if no chain has an alignment.
+
+    If the run's own output folder `out` lies within, it is left out: predictions there are not the truth.
+    """
     folder, found = Path(folder), TrainingSet()
     if not is_folder(folder):
         raise InputError(folder, "There is no such folder. Name a folder of structures and their A3M alignments.")
     files = find_files(folder, [Kind.STRUCTURE, Kind.A3M], found, recursive=True)
+    if out is not None and folder.resolve() in (own := Path(out).resolve()).parents:
+        files = [path for path in files if own not in path.resolve().parents]
     match(read_structures(files, found), read_alignments(files, found), found)
     if not found.examples:
         raise nothing_matches(folder, files, found)

@@ -55,10 +55,11 @@ class AlphaFold(Layer):
     def from_file(cls, path: str | os.PathLike[str], config: Config | None = None) -> Self:
         """A model from DeepMind's .npz or our .safetensors, in eval mode.
 
-        The file decides the configuration. Another `config` must have the same tensors: it changes the recipe alone.
+        The file decides the configuration. Another `config` of the same sizes sets the features, the loss and the
+        recipe, but the file still decides whether there are templates and a pTM head.
         """
         own, state = read_weights(path, lambda found: cls.outline(found).state_dict())
-        model = cls.outline(config or own)
+        model = cls.outline(config.for_weights_of(own) if config else own)
         if {name: x.shape for name, x in state.items()} != {name: x.shape for name, x in model.state_dict().items()}:
             message = f"These are weights of {own.name}, and do not fit {model.config.name}. Leave the preset out."
             raise InputError(path, message)

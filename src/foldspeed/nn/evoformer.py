@@ -2,7 +2,7 @@
 
 They take this rank's rows of the MSA and of the pair, and whole masks. In training, `seed` (an integer tensor) fixes
 the dropout; without it the seed comes from torch's generator. With gradients off a block works in place on all but its
-inputs, and `inplace=True` gives it those too.
+inputs, and `inplace=True` gives it those too. So a hook on a sub-layer must copy what it keeps.
 """
 
 from dataclasses import replace
@@ -99,6 +99,11 @@ class _Stack(nn.Module):
         super().__init__()
         self.blocks, self.checkpoint_activations = nn.ModuleList(blocks), checkpoint_activations
 
+    def owns_outputs(self) -> bool:
+        """Whether a block may overwrite the output of the one before. A hook may be keeping it."""
+        hooked = any(block._forward_hooks or block._forward_pre_hooks for block in self.blocks)
+        return not (hooked or torch.is_grad_enabled())
+
     def run(self, block: nn.Module, *arguments: Any) -> Any:
         if self.checkpoint_activations and torch.is_grad_enabled():
             return checkpoint(block, *arguments, use_reentrant=False, preserve_rng_state=False)
@@ -128,8 +133,9 @@ class EvoformerStack(_Stack):
         inplace: bool = False,
     ) -> tuple[Tensor, Tensor]:
         """As `EvoformerBlock`."""
+        owned = self.owns_outputs()
         for block, own_seed in zip(self.blocks, seeds(seed, len(self.blocks), self.training, msa.device), strict=True):
-            msa, pair = self.run(block, msa, pair, msa_mask, pair_mask, own_seed, inplace)
+            msa, pair = self.run(block, msa, pair, msa_mask, pair_mask, own_seed, inplace and owned)
             inplace = True
         return msa, pair
 
@@ -145,6 +151,7 @@ class PairStack(_Stack):
 
     def forward(self, pair: Tensor, mask: Tensor, seed: Tensor | None = None, inplace: bool = False) -> Tensor:
         """As `PairBlock`, with a norm at the end."""
+        owned = self.owns_outputs()
         for block, own_seed in zip(self.blocks, seeds(seed, len(self.blocks), self.training, pair.device), strict=True):
-            pair, inplace = self.run(block, pair, mask, own_seed, inplace), True
+            pair, inplace = self.run(block, pair, mask, own_seed, inplace and owned), True
         return self.norm(pair)

@@ -3,6 +3,8 @@
 Each returns its update, or, given a `residual`, the sum. Masks are whole even where the rows are a shard.
 """
 
+from contextlib import nullcontext
+
 import torch
 from torch import Tensor, nn
 
@@ -121,8 +123,8 @@ class OuterProductMean(Layer):
         """columns [residues, s, c] and mask [n, s] -> [residues, n, pair width]."""
         mask = mask.float()
         own = self.shards.split(mask, -2)
-        with torch.autocast(mask.device.type, enabled=False):  # bfloat16 counts only to 256.
-            count = own @ mask.mT
+        with nullcontext() if mask.is_meta else torch.autocast(mask.device.type, enabled=False):
+            count = own @ mask.mT  # bfloat16 counts only to 256.
         a, b = self.ops.outer_operands(
             columns, own, OuterWeights(*affines(self.norm, self.left, self.right)), self.norm.eps
         )

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 
 class Affine(NamedTuple):
@@ -81,5 +82,9 @@ class Residual(NamedTuple):
 
 
 def may_overwrite(residual: Residual | None) -> bool:
-    # A compiler plans its own memory.
-    return residual is not None and residual.inplace and not (torch.is_grad_enabled() or torch.compiler.is_compiling())
+    if residual is None or not residual.inplace or torch.is_grad_enabled():
+        return False
+    # A compiler plans its own memory, and whatever records torch's operators would not see a kernel write.
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or is_in_torch_dispatch_mode():
+        return False
+    return type(residual.base) is Tensor and residual.base.stride(-1) == 1 and 0 not in residual.base.stride()

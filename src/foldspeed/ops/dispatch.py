@@ -129,7 +129,8 @@ class Ops:
         """norm -> two masked projections: [..., residues, sequences, c] -> each [..., residues, width, sequences]."""
         module, dtype = self._pick(x, weights)
         both = module.outer_operands(x, _token_mask(mask, x), weights, eps, dtype)
-        return both.split([weights.left.weight.shape[0], weights.right.weight.shape[0]], -2)
+        width = weights.left.weight.shape[0]
+        return both[..., :width, :], both[..., width:, :]
 
     def outer_product_mean(
         self, a: Tensor, b: Tensor, count: Tensor, output: Affine, residual: Residual | None = None, eps: float = 1e-3

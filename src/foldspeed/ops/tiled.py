@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from math import prod
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -24,6 +25,8 @@ from foldspeed.ops.shards import Shards, channel_groups
 CPU_TILE = 2**21
 DEVICE_TILE = 2**26
 
+_Weights = TypeVar("_Weights", PairBiasWeights, AttentionWeights, TriangleWeights, OuterWeights, TransitionWeights)
+
 
 def _recomputed(function: Callable[..., Tensor], *arguments: object) -> Tensor:
     if not torch.is_grad_enabled():
@@ -34,6 +37,15 @@ def _recomputed(function: Callable[..., Tensor], *arguments: object) -> Tensor:
 def _shared(x: Tensor) -> Tensor:
     """A tensor that every tile reads, in a dtype that can take the sum of all their gradients."""
     return x.to(torch.promote_types(x.dtype, torch.float32)) if x.requires_grad and torch.is_grad_enabled() else x
+
+
+def _shared_layer(layer: Affine) -> Affine:
+    return Affine(_shared(layer.weight), None if layer.bias is None else _shared(layer.bias))
+
+
+def _shared_weights(weights: _Weights) -> _Weights:
+    layers: list[Any] = [None if layer is None else _shared_layer(layer) for layer in weights]
+    return type(weights)(*layers)
 
 
 def _by_rows(
@@ -88,6 +100,7 @@ def attention(
 
 
 def pair_bias(x: Tensor, w: PairBiasWeights, eps: float, dtype: torch.dtype) -> Tensor:
+    w = _shared_weights(w)
     return _by_rows(lambda x, _: reference.pair_bias(x, w, eps, dtype), [(x, -3)], prod(x.shape[-2:]), out_dim=-2)
 
 
@@ -101,6 +114,7 @@ def gated_attention(
     eps: float,
     dtype: torch.dtype,
 ) -> Tensor:
+    w = _shared_weights(w)
     bias = None if bias is None else _shared(bias)
     return _by_rows(
         lambda x, mask, residual: reference.gated_attention(x, mask, bias, w, heads, residual, eps, dtype),
@@ -119,6 +133,7 @@ def global_attention(
     eps: float,
     dtype: torch.dtype,
 ) -> Tensor:
+    w = _shared_weights(w)
     return _by_rows(
         lambda x, mask, residual: reference.global_attention(x, mask, w, heads, residual, eps, dtype),
         [(x, -3), (mask, -2)],
@@ -136,6 +151,7 @@ def triangle_multiplication(
     eps: float,
     dtype: torch.dtype,
 ) -> Tensor:
+    w = _shared_weights(w)
     n, width = x.shape[-2], w.left.weight.shape[0]
     per_row = n * max(2 * width, x.shape[-1])
 
@@ -164,6 +180,7 @@ def triangle_multiplication(
 
 
 def outer_operands(x: Tensor, mask: Tensor | None, w: OuterWeights, eps: float, dtype: torch.dtype) -> Tensor:
+    w = _shared_weights(w)
     return _by_rows(
         lambda x, mask, _: reference.outer_operands(x, mask, w, eps, dtype), [(x, -3), (mask, -2)], prod(x.shape[-2:])
     )
@@ -172,7 +189,7 @@ def outer_operands(x: Tensor, mask: Tensor | None, w: OuterWeights, eps: float, 
 def outer_product_mean(
     a: Tensor, b: Tensor, divisor: Tensor, output: Affine, residual: Residual | None, dtype: torch.dtype
 ) -> Tensor:
-    b = _shared(b).contiguous()  # Or each tile copies it.
+    b, output = _shared(b).contiguous(), _shared_layer(output)  # Or each tile copies b.
     return _by_rows(
         lambda a, divisor, residual: reference.outer_product_mean(a, b, divisor, output, residual, dtype),
         [(a, -3), (divisor, -2)],
@@ -182,6 +199,7 @@ def outer_product_mean(
 
 
 def transition(x: Tensor, w: TransitionWeights, residual: Residual | None, eps: float, dtype: torch.dtype) -> Tensor:
+    w = _shared_weights(w)
     return _by_rows(
         lambda x, residual: reference.transition(x, w, residual, eps, dtype),
         [(x, -3)],

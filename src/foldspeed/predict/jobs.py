@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from foldspeed.data import Job, read_jobs, read_templates
-from foldspeed.errors import FoldspeedError, InputError, SettingError, raise_problems
+from foldspeed.errors import FoldspeedError, InputError, SettingError, is_out_of_memory, raise_problems
 from foldspeed.features import single_sequence
 from foldspeed.files import digest, output_folder
 from foldspeed.inject import accelerate
@@ -66,6 +66,8 @@ def predict(
     config = model.config
     if templates and config.templates is None:
         raise SettingError(f"{config.name} reads no templates. Leave them out, or use the weights of model 1 or 2.")
+    if templates and model.templates is not None and not model.templates.output.weight.any():
+        raise InputError(weights, "These weights were never trained with templates. Leave the templates out.")
     recycles = config.features.recycles if num_recycle is None else num_recycle
     settings = f"{digest(weights)} {recycles}"
 
@@ -92,8 +94,9 @@ def predict(
             try:
                 folded = fold(model, each.alignment, each.templates, seed=random_seed, recycles=recycles, dtype=dtype)
                 predictions.append(each.results.write(folded, each.inputs))
-            except (FoldspeedError, MemoryError, RuntimeError) as error:  # Torch's "out of memory" is the last.
-                failures.append(f"{each.results.job}: {error}")
+            except (FoldspeedError, MemoryError, RuntimeError) as error:
+                cure = "out of memory. Fold its domains apart, or use --precision bf16 or a larger machine."
+                failures.append(f"{each.results.job}: {cure if is_out_of_memory(error) else error}")
                 log.warning(failures[-1])
             else:
                 seconds = time.monotonic() - started

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from foldspeed.data import write_pdb
-from foldspeed.files import write_text
+from foldspeed.files import atomic, write_text
 from foldspeed.predict.folding import Prediction
 
 
@@ -35,6 +35,9 @@ class Results:
         if prediction.pae is not None and prediction.ptm is not None:
             pae = prediction.pae.astype(float)
             scores |= {"max_pae": pae.max(), "pae": pae.round(2).tolist(), "ptm": round(prediction.ptm, 2)}
-        write_pdb(self.structure, prediction.chain, prediction.plddt)
-        write_text(self.scores, json.dumps(scores | {"inputs_sha256": inputs}))
+        # In this order a crash never leaves a structure without its own scores.
+        with atomic(self.structure) as partial:
+            write_pdb(partial, prediction.chain, prediction.plddt)
+            self.structure.unlink(missing_ok=True)
+            write_text(self.scores, json.dumps(scores | {"inputs_sha256": inputs}))
         return replace(prediction, name=self.job, structure_path=self.structure, scores_path=self.scores)

@@ -20,12 +20,14 @@ CHECKPOINT = Format("checkpoint", 1)
 
 @dataclass(frozen=True)
 class Run:
-    """What makes two runs the same one. `data` and `weights` are digests; `weights` is None for a random start."""
+    """A run's settings. `data` and `weights` are digests; `weights` is None for a random start."""
 
-    seed: int
-    batch_size: int
-    data: str
-    weights: str | None
+    seed: int = 0
+    batch_size: int = 1
+    data: str = ""
+    weights: str | None = None
+    precision: str = "auto"
+    backend: str = "auto"
 
 
 @dataclass(frozen=True)
@@ -68,10 +70,11 @@ class RunFolder:
             write_text(self.metrics, "".join(line for line in lines[: saved.steps] if line.endswith("\n")))
         return trainer
 
-    def save(self, trainer: Trainer, run: Run) -> None:
+    def save(self, trainer: Trainer, run: Run, with_weights: bool = True) -> None:
         # The checkpoint goes first, since the weights can be written again from it.
         CHECKPOINT.write(self.checkpoint, trainer.model.config, trainer.state(), run=asdict(run), steps=trainer.steps)
-        save_weights(self.weights, trainer.model.config, trainer.average)
+        if with_weights:
+            save_weights(self.weights, trainer.model.config, trainer.average)
 
     def log(self, record: dict[str, Any]) -> None:
         # JSON has no NaN.

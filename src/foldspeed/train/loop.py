@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +17,11 @@ import torch
 from foldspeed.config import Config
 from foldspeed.config import preset as named_preset
 from foldspeed.data import TrainingSet, read_training_set
-from foldspeed.errors import FoldspeedError, InputError, SettingError, raise_problems
+from foldspeed.errors import FoldspeedError, InputError, SettingError, is_out_of_memory, raise_problems
 from foldspeed.files import digest, output_folder
 from foldspeed.inject import accelerate
 from foldspeed.model import AlphaFold
-from foldspeed.ops import choose, dtype_for
+from foldspeed.ops import Choice, choose, dtype_for
 from foldspeed.train.batches import batches_of, examples_of
 from foldspeed.train.folder import Run, RunFolder, Saved
 from foldspeed.train.trainer import Trainer
@@ -41,53 +42,62 @@ def train(
     seed: int | None = None,
     weights: str | os.PathLike[str] | None = None,
     batch_size: int | None = None,
-    precision: str = "auto",
-    backend: str = "auto",
+    precision: str | None = None,
+    backend: str | None = None,
     on_step: Callable[[dict[str, Any]], None] | None = None,
 ) -> Path:
     """Train on a folder of structures and alignments up to step `steps`, and return the path of the averaged weights.
 
     If `out` holds a run, it goes on exactly as the unbroken one would have, and settings that are left out keep their
-    values. In a new run the preset is that of `weights`, or else "initial_training"; the seed is 0; and the batch size
-    is 1. `on_step` is given each line of `out/metrics.jsonl`.
+    values. In a new run the preset is that of `weights`, or else "initial_training"; the seed is 0; the batch size
+    is 1; and the precision and backend are "auto". `on_step` is given each line of `out/metrics.jsonl`.
     """
     for name, value, least in (("steps", steps, 0), ("seed", seed, 0), ("batch size", batch_size, 1)):
         if value is not None and not least <= value < 2**63:
             raise SettingError(f"The {name} cannot be {value}. Give a whole number from {least} to 2**63 - 1.")
     config = named_preset(preset) if isinstance(preset, str) else preset
-    if (dtype := dtype_for(precision, backend)) == torch.float16:
-        raise SettingError("Training in fp16 needs loss scaling, which foldspeed does not have. Use bf16 or fp32.")
-    choice = choose(backend, "cpu", dtype)
+    _arithmetic(precision or "auto", backend or "auto")
     start = None if weights is None else find_weights(weights)
-    dataset = read_training_set(data)
+    dataset = read_training_set(data, out)
     raise_problems(dataset.problems)
     for note in dataset.notes:
         log.warning(note)
+    settings = {"seed": seed, "batch_size": batch_size, "precision": precision, "backend": backend}
+    settings |= {"data": dataset.fingerprint, "weights": digest(start) if start else None}
+    given: dict[str, Any] = {name: value for name, value in settings.items() if value is not None}
 
     with output_folder(out) as path:
         folder = RunFolder(path)
         saved = folder.read()
-        before = saved.run if saved else Run(0, 1, "", None)
-        run = Run(
-            before.seed if seed is None else seed,
-            batch_size or before.batch_size,
-            dataset.fingerprint,
-            digest(start) if start else before.weights,
-        )
+        if saved and (changes := _changes(saved, replace(saved.run, **given), config)):
+            if saved.steps or folder.weights.exists():
+                cure = f"start a new one in another folder, with --weights {folder.weights} to build on it"
+                raise InputError(folder.checkpoint, f"This run began with {changes}. Resume it as it was, or {cure}.")
+            log.warning(f"The run in {path} began with {changes}, but saved no step. A new one takes its place.")
+            folder.metrics.unlink(missing_ok=True)
+            saved = None
+        run = replace(saved.run if saved else Run(), **given)
+        dtype, choice = _arithmetic(run.precision, run.backend)
         if saved:
-            _expect_same_run(folder, saved, run, config)
             trainer = folder.resume(saved, dtype)
-            log.info(f"Resuming after step {trainer.steps}.")
+            before = f" Until now it had precision {saved.run.precision} and backend {saved.run.backend}."
+            log.info(f"Resuming after step {trainer.steps}.{'' if run == saved.run else before}")
         else:
             trainer = Trainer(_first_model(config, start, run.seed), dtype)
-        folder.save(trainer, run)
-        model = accelerate(trainer.model, backend)
+        folder.save(trainer, run, with_weights=trainer.steps > 0 or steps == 0)
+        model = accelerate(trainer.model, run.backend)
         log.info(
             f"Training {model.config.name} ({sum(x.numel() for x in model.parameters()):,} parameters) on {choice} in "
             f"{str(dtype).removeprefix('torch.')}. Chains: {len(dataset.examples)}."
         )
         _run(trainer, run, dataset, folder, steps, on_step)
     return folder.weights
+
+
+def _arithmetic(precision: str, backend: str) -> tuple[torch.dtype, Choice]:
+    if (dtype := dtype_for(precision, backend)) == torch.float16:
+        raise SettingError("Training in fp16 needs loss scaling, which foldspeed does not have. Use bf16 or fp32.")
+    return dtype, choose(backend, "cpu", dtype)
 
 
 def _first_model(config: Config | None, weights: Path | None, seed: int) -> AlphaFold:
@@ -98,7 +108,10 @@ def _first_model(config: Config | None, weights: Path | None, seed: int) -> Alph
     return AlphaFold.from_file(weights, config)
 
 
-def _expect_same_run(folder: RunFolder, saved: Saved, run: Run, config: Config | None) -> None:
+def _changes(saved: Saved, run: Run, config: Config | None) -> str:
+    """What the saved run had that this one has not, in words."""
+    if config and run.weights:
+        config = config.for_weights_of(saved.config)
     changes = {
         f"seed {saved.run.seed}": run.seed != saved.run.seed,
         f"batch size {saved.run.batch_size}": run.batch_size != saved.run.batch_size,
@@ -109,12 +122,7 @@ def _expect_same_run(folder: RunFolder, saved: Saved, run: Run, config: Config |
         and config.name == saved.config.name
         and config != saved.config,
     }
-    if changed := [text for text, differs in changes.items() if differs]:
-        raise InputError(
-            folder.checkpoint,
-            f"This run began with {' and '.join(changed)}. Resume it as it was, or start a new one in another folder, "
-            f"with --weights {folder.weights} to build on it.",
-        )
+    return " and ".join(text for text, differs in changes.items() if differs)
 
 
 def _run(
@@ -132,7 +140,15 @@ def _run(
             examples = examples_of(dataset.examples, run.seed, trainer.steps, run.batch_size)
             names = [example.name for example in examples]
             batches = batches_of(examples, trainer.model.config.features, run.seed, trainer.steps)
-            metrics = trainer.step(batches, run.batch_size)
+            try:
+                metrics = trainer.step(batches, run.batch_size)
+            except (MemoryError, RuntimeError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                raise FoldspeedError(
+                    f"Step {trainer.steps + 1} ran out of memory on {', '.join(names)}. Use --precision bf16, a preset "
+                    "with a smaller crop (initial_training), or a larger machine. The batch size makes no difference."
+                ) from error
             bad = [name for name, value in metrics.items() if not math.isfinite(value)]
             skipped = skipped + 1 if bad else 0
             if bad:
@@ -147,7 +163,7 @@ def _run(
                 if interrupted.is_set():
                     log.warning(f"Stopped and saved after step {trainer.steps}. The same command resumes.")
                     raise KeyboardInterrupt
-            if skipped >= _MOST_SKIPPED_IN_A_ROW:
+            if skipped >= _MOST_SKIPPED_IN_A_ROW or skipped == steps:
                 folder.save(trainer, run)
                 raise FoldspeedError(
                     f"{skipped} steps in a row were not finite, so training stopped. The saved weights are from before "
@@ -170,6 +186,7 @@ def _deferred_interrupt() -> Iterator[threading.Event]:
 
     def note(*_: object) -> None:
         event.set()
+        os.write(2, b"\nFinishing this step, then saving. Interrupt again to stop at once.\n")  # Takes no lock.
         restore()
 
     for number in numbers:

@@ -26,6 +26,7 @@ class Format:
         from safetensors import SafetensorError
         from safetensors.torch import save_file
 
+        Config.from_dict(config.to_dict())  # Never write what cannot be read.
         header = {"kind": self.kind, "version": self.version, "config": config.to_dict(), **more}
         with atomic(path) as partial:
             try:

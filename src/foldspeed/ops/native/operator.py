@@ -131,7 +131,7 @@ class Operator:
         adds_input = base is inputs[0]
         scale = None if scale is None else scale.detach().float()
         arguments = (*inputs, scale, None if adds_input else base, adds_input, dtype, *settings)
-        if base is not None and may_overwrite(residual) and base.stride(-1) == 1 and 0 not in base.stride():
+        if base is not None and may_overwrite(residual):
             torch.autograd.graph.increment_version(base)
             return self.forward(*arguments, out=base, shards=shards)
         if shards.size > 1:
