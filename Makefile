@@ -14,7 +14,7 @@ $(VENV)/.installed: $(SOURCES)
 
 demo: $(VENV)/.installed
 	rm -rf $(DEMO)
-	$(BIN)/foldspeed train examples/demo $(DEMO) --preset tiny --steps 700 --seed 0
+	$(BIN)/foldspeed train examples/demo $(DEMO) --preset tiny --steps 800 --seed 0
 	$(BIN)/foldspeed predict examples/demo/alignments/d1cih__.a3m $(DEMO)/prediction --weights $(DEMO)
 	$(BIN)/python examples/score.py $(DEMO)/prediction/*.pdb examples/demo/structures/d1cih__.pdb.gz --picture $(DEMO)/demo.png
 

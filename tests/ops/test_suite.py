@@ -31,8 +31,11 @@ each_op = pytest.mark.parametrize("op", OPS)
 
 
 @pytest.fixture(autouse=True)
-def _several_tiles(monkeypatch):
-    monkeypatch.setattr(tiled, "CPU_TILE", 4000)
+def _several_tiles(request, monkeypatch):
+    shape = request.node.callspec.params.get("shape")
+    # A pair of that length would otherwise fall into hundreds, which only takes longer.
+    pair = request.node.callspec.params["op"] == "triangle_multiplication" and isinstance(shape, Shape)
+    monkeypatch.setattr(tiled, "CPU_TILE", max(4000, 8 * shape.n**2 if pair else 0))
     monkeypatch.setattr(shards, "GROUP_BYTES", 2**17)
 
 
@@ -61,7 +64,11 @@ def test_tiled_in_float64(op, shape):
 
 @each_op
 @pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
-@pytest.mark.parametrize("stored", [torch.bfloat16, torch.float32], ids=["stored in bf16", "stored in fp32"])
+@pytest.mark.parametrize(
+    "stored",
+    [torch.bfloat16, pytest.param(torch.float32, marks=pytest.mark.ci)],
+    ids=["stored in bf16", "stored in fp32"],
+)
 @pytest.mark.parametrize("backend", ["tiled", *BUILDS], indirect=True)
 def test_bfloat16_errs_no_more_than_stock_pytorch(op, shape, stored, backend):
     assert_no_worse_than_stock(
