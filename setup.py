@@ -14,17 +14,13 @@ from setuptools.errors import BaseError, CCompilerError
 
 COMMON = ["-std=c++17", "-O3", "-g0", "-fvisibility=hidden", "-ffp-contract=fast", "-fno-math-errno", "-fno-wrapv"]
 AVX2 = ["-mavx2", "-mfma"]
-AVX512 = [
-    *AVX2,
-    "-mavx512f",
-    "-mavx512bw",
-    "-mavx512dq",
-    "-mavx512vl",
-    "-Wno-uninitialized",
-]  # GCC 12 misreads its header.
-BUILDS = {"portable": []}
-if platform.machine().lower() in ("x86_64", "amd64"):
-    BUILDS |= {"avx2": AVX2, "avx512": AVX512, "avx512_bf16": [*AVX512, "-mavx512bf16", "-DFS_BF16_DOT"]}
+# GCC 12 takes its own AVX-512 header to read uninitialised values.
+AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-Wno-uninitialized"]
+BF16 = [*AVX512, "-mavx512bf16", "-DFS_BF16"]
+X86_BUILDS = {"portable": [], "avx2": AVX2, "avx512": AVX512, "avx512_bf16": BF16, "amx_bf16": [*BF16, "-DFS_AMX"]}
+ARM_BUILDS = {"neon": [], "neon_bf16": ["-march=armv8.2-a+bf16", "-DFS_BF16"]}
+MACHINES = {"x86_64": X86_BUILDS, "amd64": X86_BUILDS, "aarch64": ARM_BUILDS, "arm64": ARM_BUILDS}
+BUILDS = MACHINES.get(platform.machine().lower(), {"portable": []})
 
 
 class BuildKernels(build_ext):
@@ -54,7 +50,7 @@ setup(
     ext_modules=[
         Extension(
             f"foldspeed.ops.native.{name}",
-            sources=sorted(path.as_posix() for path in Path("csrc").rglob("*.cpp")),
+            sources=["csrc/all.cpp"],
             extra_compile_args=COMMON + flags,
             optional=True,
         )

@@ -2,7 +2,8 @@ import pytest
 import torch
 
 from foldspeed.ops.native import library
-from tests.support.builds import EMULATED, compile_build
+from tests.support.builds import ARM, EMULATED, compile_build
+from tests.support.remote import under_qemu
 
 
 @pytest.fixture(autouse=True)
@@ -16,9 +17,11 @@ def backend(request, monkeypatch):
     name = request.param
     if name in EMULATED:
         build = library.Build(compile_build(name, EMULATED[name]))
-    elif name in library.INSTRUCTION_SETS:
+    elif name in ARM:
+        build = under_qemu(name)
+    elif name in (*library.X86_BUILDS, *library.ARM_BUILDS):
         best = library.INSTRUCTION_SETS.index(library.build_for(torch.bfloat16).name)
-        if library.INSTRUCTION_SETS.index(name) > best:
+        if name not in library.INSTRUCTION_SETS[: best + 1]:
             pytest.skip(f"this CPU cannot run {name}")
         build = library.Build(library.FOLDER / f"kernels-{name}.so")
     else:

@@ -13,7 +13,6 @@ namespace fs {
 namespace {
 
 constexpr size_t kAlignment = 64;
-constexpr size_t kHugePage = 2 << 20;
 #ifdef __SANITIZE_ADDRESS__
 constexpr size_t kMostKept = 0;  // Every buffer is then an allocation of its own, with guards around it.
 #else

@@ -16,16 +16,19 @@ class Scratch {
 
   float* floats(Index count);
 
-  // Rows lie an odd number of cache lines apart, so that a column does not fall into one cache set.
+  // Rows lie an odd number of cache lines apart, so that a column does not fall into one cache set. A whole
+  // vector can be read from any element.
   Matrix matrix(Index rows, Index cols) {
     const Index stride = (ceil_div(cols, 16) | 1) * 16;
-    return {floats(rows * stride), rows, cols, stride};
+    return {floats(rows * stride + kLanes), rows, cols, stride};
   }
 
  private:
   Arena& arena_;
   size_t used_, spilled_;
 };
+
+constexpr Index kHugePage = 2 << 20;
 
 // Asks for huge pages under memory that has not been touched yet: far fewer faults. It is only a hint.
 void prefer_huge_pages(void* data, size_t bytes);

@@ -7,135 +7,189 @@ namespace {
 // What replaces a masked score. It is finite, so that a fully masked row averages v.
 constexpr float kMasked = -1e30f;
 
-constexpr Index kQueryBlock = 66;
-
-void divide_rows(Matrix m, const float* inverse) {
-  for (Index i = 0; i < m.rows; ++i) multiply(m[i], m.cols, inverse[i]);
+// Calls body(count of vectors as a constant, first column) over the columns of some scores. Several vectors go down
+// the keys together, so that no running sum waits on itself.
+template <class Body>
+FS_INLINE void each_strip(Index cols, Body body) {
+  Index at = 0;
+  for (; at + 4 * kLanes <= cols; at += 4 * kLanes) body(std::integral_constant<int, 4>(), at);
+  for (; at < cols; at += kLanes) body(std::integral_constant<int, 1>(), at);
 }
+
+#define FS_EACH_OF(vectors, v) _Pragma("GCC unroll 4") for (int v = 0; v < decltype(vectors)::value; ++v)
 
 }  // namespace
 
-void expect_attention(const Variable& bias, Index heads, Index channels, Index queries, Index keys) {
-  require(heads > 0 && channels % heads == 0, "the channels do not divide into that many heads");
-  bias.expect_float32(heads, queries, keys, "the bias is not float32 [heads, queries, keys]");
+ScoreBias::ScoreBias(Team& team, const Variable& bias, Index heads, Index queries, Index keys)
+    : grad_(bias.grad), heads_(heads), queries_(queries), keys_(keys), blocks_(ceil_div(queries, kQueryBlock)) {
+  for (const Tensor* t : {&bias.value, &bias.grad}) {
+    t->expect_shape(heads, queries, keys, "the bias is not [heads, queries, keys]");
+    require(!*t || t->is_matrices(), "the bias is contiguous along neither queries nor keys");
+  }
+  if (!bias.value) return;
+  const Index rows = heads * blocks_ * keys;
+  values_ = {team.shared().floats(rows * kQueryBlock), rows, kQueryBlock, kQueryBlock};
+  if (grad_) sum_ = team.sum(rows, kQueryBlock);
+  for (Index i = 0; i < heads * blocks_; ++i) {
+    team.prepare([this, &from = bias.value, head = i / blocks_, block = i % blocks_] {
+      const Range some = queries_of(block);
+      const Matrix to = values(head, block);
+      if (some.count < kQueryBlock) fill(to, 0);
+      from.read_block(head, some, {0, keys_}, to.columns({0, some.count}), true);
+      each_vector(to, [&](Index key, auto v) { v.set(to[key], max(splat(kMasked), v.get(to[key]) * kLog2E)); });
+    });
+  }
 }
 
-SoftmaxRow::SoftmaxRow(const Task& task, Heads inputs, Index heads, float scale, const Tensor& bias, const Tensor& mask,
-                       bool additive, Index row)
-    : scratch_(task.scratch),
+Range ScoreBias::queries_of(Index block) const {
+  return {block * kQueryBlock, std::min(kQueryBlock, queries_ - block * kQueryBlock)};
+}
+
+void ScoreBias::write_gradient(Team& team) const {
+  if (!sum_) return;
+  team.each(heads_ * blocks_, [&](const Task& task) {
+    const Index head = task.index / blocks_, block = task.index % blocks_;
+    const Range some = queries_of(block);
+    grad_.write_block(head, some, {0, keys_}, sum_.copies.slice(rows_of(head, block)).columns({0, some.count}).t());
+  });
+}
+
+Softmax::Softmax(const Task& task, Head inputs, float scale, const ScoreBias& bias, Index head, KeyMask mask)
+    : task_(task),
       in_(inputs),
-      heads_(heads),
-      width_(inputs.q.cols / heads),
-      block_(std::max<Index>(1, std::min(kQueryBlock, inputs.q.rows))),
       scale_(scale),
       bias_(bias),
-      mask_(scratch_.floats(in_.k.rows)),
-      zeros_(scratch_.floats(in_.k.rows)),
-      largest_(scratch_.floats(block_)),
-      inverse_(scratch_.floats(block_)),
-      scores_(scratch_.matrix(block_, in_.k.rows)),
-      keys_(scratch_, width_, in_.k.rows) {
-  for (Index key = 0; key < in_.k.rows; ++key) {
-    mask_[key] = !mask ? 0 : additive ? mask.at(row, key) : mask.at(row, key) != 0 ? 0 : -kInfinity;
-    zeros_[key] = 0;
+      head_(head),
+      keys_(task.scratch, in_.k.rows, in_.k.cols),
+      values_t_(task.scratch, in_.v.cols, in_.v.rows),
+      scores_(task.scratch.matrix(in_.k.rows, std::min(kQueryBlock, in_.q.rows))),
+      narrow_(task.scratch.matrix(in_.q.cols, kQueryBlock)),
+      offsets_(task.scratch.floats(in_.k.rows)) {
+  keys_.pack(View(in_.k));
+  bool any = false;
+  for (Index key = 0; mask.mask && key < in_.k.rows; ++key) {
+    const float entry = mask.mask.at(mask.row, key);
+    offsets_[key] = mask.additive ? entry * kLog2E : entry != 0 ? 0 : -kInfinity;
+    any |= offsets_[key] != 0;
   }
+  if (!any) offsets_ = nullptr;
 }
 
-Matrix SoftmaxRow::weights(Index head, Index first, Index count) {
-  const Matrix scores = scores_.slice(0, count), bias = bias_.matrix(head);
-  const float scale = scale_, *mask = mask_;
-  gemm(head_of(in_.q, head).slice(first, count), keys_, scores);
-  for (Index i = 0; i < count; ++i) {
-    float* row = scores[i];
-    const float* offsets = bias ? bias[first + i] : zeros_;
-    Vec most = splat(kMasked);
-    each_vector(scores.cols, [&](auto v) {
-      const Vec added = v.get(mask), sum = v.get(row) * scale + v.get(offsets) + added;
-      const Vec score = added == -kInfinity ? splat(kMasked) : max(splat(kMasked), sum);
-      v.set(row, score);
-      most = max(most, v.pad(score, kMasked));
-    });
-    largest_[i] = max_of(most);
+Matrix Softmax::turned(Matrix m, float factor) {
+  const Matrix to = narrow_.columns({0, round_up(m.rows, kLanes)});
+  if (m.rows < to.cols) fill(to, 0);
+  copy(m.t(), to);
+  if (factor != 1) each_vector(to, [&](Index i, auto v) { v.set(to[i], v.get(to[i]) * factor); });
+  return to;
+}
+
+Matrix Softmax::weights(Range queries) {
+  const Matrix q = turned(in_.q.slice(queries), scale_ * kLog2E), scores = scores_.columns({0, q.cols});
+  gemm(keys_, q, scores, onto(bias_.values(head_, queries.first / kQueryBlock)));
+  for (Index key = 0; offsets_ && key < scores.rows; ++key) {
+    const float offset = offsets_[key];
+    if (offset == -kInfinity) {
+      fill(scores.slice({key, 1}), kMasked);
+    } else if (offset != 0) {
+      each_vector(scores.cols, [&](auto v) { v.set(scores[key], max(splat(kMasked), v.get(scores[key]) + offset)); });
+    }
   }
-  for (Index i = 0; i < count; ++i) {
-    float* row = scores[i];
-    const float most = largest_[i];
-    Vec total{};
-    each_vector(scores.cols, [&](auto v) {
-      const Vec weight = v.pad(exp2((v.get(row) - most) * kLog2E), 0);
-      v.set(row, weight);
-      total += weight;
-    });
-    inverse_[i] = scores.cols ? 1.f / sum_of(total) : 0;
-  }
+  each_strip(scores.cols, [&](auto vectors, Index at) {
+    Vec most[vectors()], total[vectors()] = {};
+    FS_EACH_OF(vectors, v) most[v] = splat(kMasked);
+    for (Index key = 0; key < scores.rows; ++key)
+      FS_EACH_OF(vectors, v) most[v] = max(most[v], load(scores[key] + at + v * kLanes));
+    FS_EACH_OF(vectors, v) store(largest_ + at + v * kLanes, most[v]);
+    // Keys are summed in runs, which loses less to rounding.
+    for (Index first = 0; first < scores.rows; first += 64) {
+      Vec run[vectors()] = {};
+      for (Index key = first, end = std::min(scores.rows, first + 64); key < end; ++key) {
+        FS_EACH_OF(vectors, v) {
+          float* score = scores[key] + at + v * kLanes;
+          const Vec weight = exp2(load(score) - load(largest_ + at + v * kLanes));
+          store(score, weight);
+          run[v] += weight;
+        }
+      }
+      FS_EACH_OF(vectors, v) total[v] += run[v];
+    }
+    FS_EACH_OF(vectors, v) store(inverse_ + at + v * kLanes, scores.rows ? 1.f / total[v] : Vec{});
+  });
   return scores;
 }
 
-Matrix SoftmaxRow::forward() {
-  const Matrix out = scratch_.matrix(in_.q.rows, in_.q.cols);
-  Packed values(scratch_, in_.v.rows, width_);
-  for (Index head = 0; head < heads_; ++head) {
-    keys_.pack(head_of(in_.k, head).t());
-    values.pack(head_of(in_.v, head));
-    for (Index first = 0; first < out.rows; first += block_) {
-      const Matrix part = head_of(out, head).slice(first, std::min(block_, out.rows - first));
-      gemm(weights(head, first, part.rows), values, part);
-      divide_rows(part, inverse_);
-    }
-  }
-  return out;
+void Softmax::write_output(const Right& weights, Matrix out) {
+  const Matrix sums = narrow_.columns({0, round_up(out.rows, kLanes)});
+  gemm(values_t_, weights, sums);
+  each_vector(sums, [&](Index i, auto v) { v.set(sums[i], v.get(sums[i]) * v.get(inverse_)); });
+  copy(sums.columns({0, out.rows}).t(), out);
 }
 
-Heads SoftmaxRow::backward(Matrix d_out, Matrix out, Matrix d_bias, float* d_mask) {
-  const Index queries = in_.q.rows, keys = in_.k.rows, channels = in_.q.cols;
-  const Heads d{scratch_.matrix(queries, channels), scratch_.matrix(keys, channels), scratch_.matrix(keys, channels)};
-  const Matrix all_d_scores = scratch_.matrix(block_, keys), all_d_sums = scratch_.matrix(block_, width_);
-  Packed plain_keys(scratch_, keys, width_), values(scratch_, keys, width_), values_t(scratch_, width_, keys);
-  Packed block(scratch_, block_, width_);
-
-  for (Index head = 0; head < heads_; ++head) {
-    keys_.pack(head_of(in_.k, head).t());
-    plain_keys.pack(head_of(in_.k, head));
-    values_t.pack(head_of(in_.v, head).t());
-    if (out) values.pack(head_of(in_.v, head));
-    const Matrix dk = head_of(d.k, head), dv = head_of(d.v, head);
-
-    // The first block runs even with no queries, and so sets dk and dv.
-    for (Index first = 0; first == 0 || first < queries; first += block_) {
-      const Index count = std::min(block_, queries - first);
-      const auto part = [&](Matrix all) { return head_of(all, head).slice(first, count); };
-      const Matrix e = weights(head, first, count);
-      if (out) {
-        gemm(e, values, part(out));
-        divide_rows(part(out), inverse_);
-      }
-
-      // The weights stay unnormalised, and the narrow gradient is divided in their place.
-      const Matrix d_sums = all_d_sums.slice(0, count), d_scores = all_d_scores.slice(0, count), given = part(d_out);
-      each_vector(d_sums, [&](Index i, auto v) { v.set(d_sums[i], v.get(given[i]) * inverse_[i]); });
-      gemm(e.t(), block.pack(d_sums), dv, onto(dv, first > 0));
-      gemm(d_sums, values_t, d_scores);
-      for (Index i = 0; i < count; ++i) {
-        float* row = d_scores[i];
-        const float* weight = e[i];
-        Vec total{};
-        each_vector(keys, [&](auto v) { total += v.get(weight) * v.get(row); });
-        const float mean = sum_of(total) * inverse_[i];
-        // In a fully masked row every score was replaced, so none has a gradient.
-        const float live = largest_[i] == kMasked ? 0 : 1, scale = scale_;
-        float* bias_row = d_bias ? d_bias[head * queries + first + i] : nullptr;
-        each_vector(keys, [&](auto v) {
-          const Vec d_score = v.get(weight) * live * (v.get(row) - mean);
-          v.set(row, d_score * scale);
-          if (bias_row) v.set(bias_row, v.get(bias_row) + d_score);
-          if (d_mask) v.set(d_mask, v.get(d_mask) + d_score);
-        });
-      }
-      gemm(d_scores, plain_keys, part(d.q));
-      gemm(d_scores.t(), block.pack(part(in_.q)), dk, onto(dk, first > 0));
-    }
+void Softmax::forward(Matrix out) {
+  values_t_.pack(in_.v.t());
+  for (Index first = 0; first < out.rows; first += kQueryBlock) {
+    const Range queries{first, std::min(kQueryBlock, out.rows - first)};
+    const Matrix e = weights(queries);
+    Scratch scratch;
+    write_output(Right(e, scratch), out.slice(queries));
   }
-  return d;
+}
+
+void Softmax::backward(Matrix d_out, Matrix out, float* d_mask) {
+  const Index keys = in_.k.rows, width = in_.k.cols;
+  Scratch& lasting = task_.scratch;
+  Left keys_t(lasting, width, keys), values(lasting, keys, width);
+  keys_t.pack(in_.k.t());
+  values.pack(View(in_.v));
+  if (out) values_t_.pack(in_.v.t());
+  const Matrix all_d_scores = lasting.matrix(keys, scores_.cols), all_scaled = lasting.matrix(kQueryBlock, width);
+  const Matrix dk = lasting.matrix(keys, width), dv = lasting.matrix(keys, width);
+
+  // The first block runs even with no queries, and so sets dk and dv.
+  for (Index first = 0; first == 0 || first < in_.q.rows; first += kQueryBlock) {
+    const Range queries{first, std::min(kQueryBlock, in_.q.rows - first)};
+    const Matrix e = weights(queries), d_scores = all_d_scores.columns({0, e.cols}), q = in_.q.slice(queries);
+    Scratch scratch;
+    if (out) write_output(Right(e, scratch), out.slice(queries));
+
+    // The weights stay unnormalised, and the narrow gradient is divided in their place.
+    const Matrix scaled = all_scaled.slice({0, q.rows}), given = d_out.slice(queries);
+    each_vector(scaled, [&](Index i, auto v) { v.set(scaled[i], v.get(given[i]) * inverse_[i]); });
+    gemm(e.columns({0, q.rows}), Right(scaled, scratch), dv, onto(dv, first > 0));
+
+    // In a fully masked row every score was replaced, so none has a gradient.
+    for (Index i = 0; i < q.rows; ++i)
+      if (largest_[i] <= kMasked) fill(scaled.slice({i, 1}), 0);
+    gemm(values, turned(scaled, 1), d_scores);
+    const Matrix d_bias = q.rows ? bias_.gradient(head_, first / kQueryBlock, task_) : Matrix{};
+    each_strip(e.cols, [&](auto vectors, Index at) {
+      Vec mean[vectors()] = {};
+      for (Index key = 0; key < keys; ++key)
+        FS_EACH_OF(vectors, v) mean[v] += load(e[key] + at + v * kLanes) * load(d_scores[key] + at + v * kLanes);
+      FS_EACH_OF(vectors, v) mean[v] *= load(inverse_ + at + v * kLanes);
+      for (Index key = 0; key < keys; ++key) {
+        FS_EACH_OF(vectors, v) {
+          const Index col = at + v * kLanes;
+          const Vec d_score = load(e[key] + col) * (load(d_scores[key] + col) - mean[v]);
+          store(d_scores[key] + col, d_score);
+          if (d_bias) store(d_bias[key] + col, load(d_bias[key] + col) + d_score);
+        }
+      }
+    });
+    for (Index key = 0; d_mask && key < keys; ++key) {
+      Vec total{};
+      each_vector(q.rows, [&](auto v) { total += v.get(d_scores[key]); });
+      d_mask[key] += sum_of(total);
+    }
+
+    gemm(d_scores.columns({0, q.rows}), Right(q, scratch), dk, onto(dk, first > 0));
+    const Matrix dq = narrow_.columns({0, e.cols});
+    gemm(keys_t, d_scores, dq);
+    each_vector(dq, [&](Index i, auto v) { v.set(dq[i], v.get(dq[i]) * scale_); });
+    copy(dq.columns({0, q.rows}).t(), q);
+  }
+  each_vector(dk, [&](Index i, auto v) { v.set(in_.k[i], v.get(dk[i]) * scale_); });
+  copy(dv, in_.v);
 }
 
 }  // namespace fs

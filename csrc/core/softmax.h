@@ -1,44 +1,77 @@
-// softmax(scale q k^T + bias) v for the heads of one row, a block of queries at a time. Scores never leave the cache.
+// softmax(scale q k^T + bias) v for one head, a block of queries at a time. Scores never leave the cache.
+//
+// Scores are held transposed, a key to a row and a query to a lane. So softmax needs no sum across lanes, a mask costs
+// nothing for the keys that it lets through, and heads of any width fill the vectors.
 #pragma once
 
 #include "team.h"
 
 namespace fs {
 
-// Queries, keys and values with their heads side by side: [count, heads * width].
-struct Heads {
+constexpr Index kQueryBlock = 64;
+
+// The bias [heads, queries, keys] and its gradient, laid out as the scores are. The bias may be absent.
+class ScoreBias {
+ public:
+  ScoreBias(Team& team, const Variable& bias, Index heads, Index queries, Index keys);
+
+  // Each is [keys, kQueryBlock], or false.
+  Matrix values(Index head, Index block) const { return values_.slice(rows_of(head, block)); }
+  Matrix gradient(Index head, Index block, const Task& task) const { return sum_.of(task).slice(rows_of(head, block)); }
+
+  // After the team has finished.
+  void write_gradient(Team& team) const;
+
+ private:
+  Range rows_of(Index head, Index block) const { return {(head * blocks_ + block) * keys_, keys_}; }
+  Range queries_of(Index block) const;
+
+  const Tensor& grad_;
+  const Index heads_, queries_, keys_, blocks_;
+  Matrix values_;
+  Sum sum_;
+};
+
+// One row of a mask [rows, keys]: either 0 where a key is hidden, or, if `additive`, a term of the scores.
+struct KeyMask {
+  const Tensor& mask;
+  bool additive;
+  Index row;
+};
+
+// [count, width] each.
+struct Head {
   Matrix q, k, v;
 };
 
-class SoftmaxRow {
+// It uses the task's scratch, and may be run once.
+class Softmax {
  public:
-  // `mask` is [rows, keys]: either 0 where a key is hidden, or, if `additive`, a term of the scores. `bias` is
-  // [heads, queries, keys]. Both may be absent.
-  SoftmaxRow(const Task& task, Heads inputs, Index heads, float scale, const Tensor& bias, const Tensor& mask,
-             bool additive, Index row);
+  Softmax(const Task& task, Head inputs, float scale, const ScoreBias& bias, Index head, KeyMask mask);
 
-  Matrix forward();
+  // `out` may be q.
+  void forward(Matrix out);
 
-  // The gradients of the inputs. It also fills `out` and adds to `d_bias` and `d_mask`, where they are not false.
-  Heads backward(Matrix d_out, Matrix out, Matrix d_bias = {}, float* d_mask = nullptr);
+  // Turns q, k and v into their gradients. It also fills `out` and adds to `d_mask`, where they are not false.
+  void backward(Matrix d_out, Matrix out, float* d_mask = nullptr);
 
  private:
-  Matrix head_of(Matrix all, Index head) const { return all.columns(head * width_, width_); }
+  // 2^(score - the largest for that query), as [keys, queries padded to whole vectors]. It sets largest_ and inverse_.
+  Matrix weights(Range queries);
+  void write_output(const Right& weights, Matrix out);
 
-  // exp(score - the largest in its row) for some queries of one head. It sets largest_ and inverse_.
-  Matrix weights(Index head, Index first, Index count);
+  // The transpose of some rows of m, times `factor`, with zeros up to whole vectors.
+  Matrix turned(Matrix m, float factor);
 
-  Scratch& scratch_;
-  const Heads in_;
-  const Index heads_, width_, block_;
+  const Task& task_;
+  const Head in_;
   const float scale_;
-  const Tensor& bias_;
-  float *mask_, *zeros_, *largest_, *inverse_;
-  Matrix scores_;
-  Packed keys_;
+  const ScoreBias& bias_;
+  const Index head_;
+  Left keys_, values_t_;
+  Matrix scores_, narrow_;
+  float* offsets_;  // Of each key, in base 2. Null if all are 0.
+  alignas(64) float largest_[kQueryBlock], inverse_[kQueryBlock];
 };
-
-// Throws unless the bias fits, and the channels divide into heads.
-void expect_attention(const Variable& bias, Index heads, Index channels, Index queries, Index keys);
 
 }  // namespace fs

@@ -4,7 +4,7 @@
 #include <functional>
 #include <vector>
 
-#include "gemm.h"
+#include "../gemm/gemm.h"
 #include "tensor.h"
 
 namespace fs {
@@ -28,35 +28,65 @@ struct Sum {
   Index rows = 0;
 
   explicit operator bool() const { return bool(copies); }
-  Matrix of(const Task& task) const { return copies.slice(task.worker * rows, rows); }
+  Matrix of(const Task& task) const { return copies.slice({task.worker * rows, rows}); }
 };
 
-// A kernel first says what it needs packed and summed, then runs its tasks. Results are the same bit for bit at one
+using Body = std::function<void(const Task&)>;
+
+// A kernel first says what it needs prepared and summed, then runs its tasks. Results are the same bit for bit at one
 // thread count: where there are sums, each worker takes a fixed range of tasks, and the copies are added in order.
 class Team {
  public:
-  // Fewer workers are used if their copies of `largest_sum` would take too much memory.
-  Team(const Call& call, Index tasks, const Tensor& largest_sum = {});
+  // No round will have more than `most_tasks`. Fewer workers are used if copies of `largest_sum` would be too large.
+  Team(const Call& call, Index most_tasks, const Tensor& largest_sum = {});
 
   bool backward() const { return call_.backward; }
+  Index workers() const { return workers_; }
   Scratch& shared() { return shared_; }
 
-  // Fills `packed` before the tasks start.
-  void pack(View b, Packed& packed);
+  // A job that some worker does before the first round.
+  void prepare(std::function<void()> job) { jobs_.push_back(std::move(job)); }
 
-  // A sum that is written to `grad` when the tasks end, with its first two axes as rows.
+  // A sum that `finish` writes to `grad`, with its first two axes as rows.
   Sum sum(const Tensor& grad);
 
-  void run(const std::function<void(const Task&)>& body);
+  // A sum that `finish` leaves in the first worker's copy.
+  Sum sum(Index rows, Index cols);
+
+  // One round of tasks, which all end before it returns.
+  void each(Index tasks, const Body& body);
+  void finish();
+
+  void run(Index tasks, const Body& body) {
+    each(tasks, body);
+    finish();
+  }
 
  private:
   void on_every_worker(const std::function<void(Index worker)>& body);
 
   const Call& call_;
-  const Index tasks_, workers_;
+  const Index workers_;
+  bool started_ = false;
   Scratch shared_;
-  std::vector<std::pair<View, Packed*>> packs_;
-  std::vector<std::pair<Sum, const Tensor*>> sums_;
+  std::vector<std::function<void()>> jobs_;
+  std::vector<std::pair<Sum, Tensor>> sums_;
+};
+
+// Those who take one job through its stages: a single worker inside a task of its own, or the whole team.
+class Crew {
+ public:
+  explicit Crew(const Task& task) : scratch(task.scratch), task_(&task) {}
+  explicit Crew(Team& team) : scratch(team.shared()), team_(&team) {}
+
+  Index size() const { return team_ ? team_->workers() : 1; }
+  void each(Index tasks, const Body& body) const;
+
+  Scratch& scratch;  // For what one stage leaves to the next.
+
+ private:
+  const Task* task_ = nullptr;
+  Team* team_ = nullptr;
 };
 
 }  // namespace fs

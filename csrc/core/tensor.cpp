@@ -2,38 +2,43 @@
 
 namespace fs {
 
-namespace {
-
-constexpr Index kPrefetchTokens = 6;
-
-// Tokens of a transposed tensor lie far apart, where the CPU does not look ahead by itself.
-void prefetch(const Tensor& t, Index row, Index col) {
-  col += kPrefetchTokens;
-  if (t.stride[1] == t.size[2] || col >= t.size[1]) return;
-  const Index element = t.type == Tensor::kFloat32 ? 4 : 2;
-  const char* token = static_cast<const char*>(t.data) + t.offset(row, col) * element;
-  for (Index at = 0; at < t.size[2] * element; at += 64) __builtin_prefetch(token + at);
+Tensor Tensor::narrow(int axis, Range range) const {
+  Tensor part = *this;
+  if (*this) typed([&](auto* elements) { part.data = elements + range.first * stride[axis]; });
+  part.size[axis] = range.count;
+  return part;
 }
 
-}  // namespace
-
 void Tensor::read(Index offset, Index count, float* to) const {
-  if (type == kFloat32) return copy(floats() + offset, count, to);
-  const uint16_t* from = static_cast<const uint16_t*>(data) + offset;
-  for (Index i = 0; i < count; ++i) {
-    const uint32_t bits = uint32_t(from[i]) << 16;
-    std::memcpy(to + i, &bits, sizeof bits);
-  }
+  typed([&](auto* elements) { copy(elements + offset, count, to); });
 }
 
 void Tensor::write(Index offset, Index count, const float* from) const {
-  if (type == kFloat32) return copy(from, count, floats() + offset);
-  uint16_t* to = static_cast<uint16_t*>(data) + offset;
-  for (Index i = 0; i < count; ++i) {
-    uint32_t bits;
-    std::memcpy(&bits, from + i, sizeof bits);
-    to[i] = uint16_t(round_to_bf16(bits) >> 16);
+  typed([&](auto* elements) { copy(from, count, elements + offset); });
+}
+
+void Tensor::read_block(Index i, Range down, Range across, Matrix to, bool transposed) const {
+  typed([&](auto* elements) {
+    const auto block = view(elements, i).block(down, across), from = transposed ? block.t() : block;
+    const auto stored = from.by_rows() ? from : from.t();
+    Scratch scratch;
+    const Matrix floats = from.by_rows() ? to : scratch.matrix(stored.rows, stored.cols);
+    for (Index row = 0; row < stored.rows; ++row) copy(stored[row], stored.cols, floats[row]);
+    if (!from.by_rows()) copy(floats.t(), to);
+  });
+}
+
+void Tensor::write_block(Index i, Range down, Range across, View from) const {
+  const bool by_rows = stride[2] == 1 || size[2] <= 1;
+  Scratch scratch;
+  View stored = by_rows ? from : from.t();
+  if (!stored.by_rows()) {
+    const Matrix turned = scratch.matrix(stored.rows, stored.cols);
+    copy(stored, turned);
+    stored = turned;
   }
+  const Index first = offset(i, down.first, across.first), step = stride[by_rows ? 1 : 2];
+  for (Index row = 0; row < stored.rows; ++row) write(first + row * step, stored.cols, stored[row]);
 }
 
 void Tensor::expect_shape(Index a, Index b, Index c, const char* message) const {
@@ -45,48 +50,63 @@ void Tensor::expect(Index a, Index b, Index c, const char* message) const {
   require(!*this || stride[2] == 1 || c == 1 || a * b * c == 0, "a tensor's last axis is not contiguous");
 }
 
+Tiling::Tiling(Tile all, Index width, Index workers) : all_(all) {
+  constexpr Index kUnit = 16, kFewest = 48, kMostFloats = 96 * 256;
+  const Index most = std::clamp<Index>(kMostFloats / std::max<Index>(1, width) / kFewest, 2, 6) * kFewest;
+  split_ = Split::at_most(all.count, most, kUnit);
+  split_.parts = std::max(split_.parts, std::min(round_up(split_.parts, workers), all.count / kUnit));
+}
+
 Matrix read_tokens(const Tensor& from, Tile tile, Scratch& scratch) {
   const Matrix to = scratch.matrix(tile.count, from.size[2]);
-  tile.each_token([&](Index row, Index col, Index i) {
-    prefetch(from, row, col);
-    from.read(from.offset(row, col), to.cols, to[i]);
-  });
+  each_token(from, tile, [&](Index i, auto* token) { copy(token, to.cols, to[i]); });
   return to;
 }
 
 void write_tokens(Matrix from, const Tensor& to, Tile tile) {
-  if (!to) return;
-  tile.each_token([&](Index row, Index col, Index i) {
-    prefetch(to, row, col);
-    to.write(to.offset(row, col), from.cols, from[i]);
+  if (to) each_token(to, tile, [&](Index i, auto* token) { copy(from[i], from.cols, token); });
+}
+
+namespace {
+
+// Calls body(channel, pointer to a run of tokens, their number, index in the tile).
+template <class Body>
+FS_INLINE void each_run(const Tensor& t, Tile tile, Body body) {
+  constexpr Index kAhead = 2;
+  t.typed([&](auto* elements) {
+    tile.each_piece([&](Index row, Index col, Index length, Index at) {
+      for (Index c = 0; c < t.size[0]; ++c) {
+        auto* run = elements + t.offset(c, row, col);
+        if (c + kAhead < t.size[0])
+          for (Index i = 0; i < length; i += 64 / sizeof *run) __builtin_prefetch(run + kAhead * t.stride[0] + i);
+        body(c, run, length, at);
+      }
+    });
   });
 }
 
+}  // namespace
+
 Matrix read_channels(const Tensor& from, Tile tile, Scratch& scratch) {
-  const Matrix to = scratch.matrix(tile.count, from.size[0]);
-  Scratch inner;
-  const Matrix planes = inner.matrix(to.cols, to.rows);
-  tile.each_piece([&](Index row, Index col, Index length, Index at) {
-    for (Index c = 0; c < planes.rows; ++c) from.read(from.offset(c, row, col), length, planes[c] + at);
-  });
-  transpose(planes.data, planes.stride, planes.rows, planes.cols, to.data, to.stride);
+  const Matrix to = scratch.matrix(from.size[0], tile.count);
+  each_run(from, tile, [&](Index c, auto* run, Index length, Index at) { copy(run, length, to[c] + at); });
   return to;
 }
 
 void write_channels(Matrix from, const Tensor& to, Tile tile) {
-  Scratch scratch;
-  const Matrix planes = scratch.matrix(from.cols, from.rows);
-  transpose(from.data, from.stride, from.rows, from.cols, planes.data, planes.stride);
-  tile.each_piece([&](Index row, Index col, Index length, Index at) {
-    for (Index c = 0; c < planes.rows; ++c) to.write(to.offset(c, row, col), length, planes[c] + at);
-  });
+  each_run(to, tile, [&](Index c, auto* run, Index length, Index at) { copy(from[c] + at, length, run); });
 }
 
-void apply_mask(const Tensor& mask, Tile tile, Matrix tokens) {
-  if (!mask) return;
-  tile.each_token([&](Index row, Index col, Index i) {
-    if (const float factor = mask.at(row, col); factor != 1) multiply(tokens[i], tokens.cols, factor);
-  });
+Matrix transposed(Matrix m, Scratch& scratch) {
+  const Matrix turned = scratch.matrix(m.cols, m.rows);
+  copy(m.t(), turned);
+  return turned;
+}
+
+const float* read_mask(const Tensor& mask, Tile tile, Scratch& scratch) {
+  float* entries = scratch.floats(tile.count);
+  tile.each_token([&](Index row, Index col, Index i) { entries[i] = mask ? mask.at(row, col) : 1; });
+  return entries;
 }
 
 void expect_mask(const Tensor& mask, Index rows, Index n) {
@@ -112,12 +132,8 @@ void Epilogue::apply_scale(Tile tile, Matrix update) const {
 
 void Epilogue::add_and_write(Matrix values, const Tensor& to, Tile tile) const {
   if (addend && to) {
-    Scratch scratch;
-    float* token = scratch.floats(values.cols);
-    tile.each_token([&](Index row, Index col, Index i) {
-      prefetch(addend, row, col);
-      addend.read(addend.offset(row, col), values.cols, token);
-      add(token, values.cols, values[i]);
+    each_token(addend, tile, [&](Index i, auto* token) {
+      each_vector(values.cols, [&](auto v) { v.set(values[i], v.get(values[i]) + v.get(token)); });
     });
   }
   write_tokens(values, to, tile);

@@ -26,13 +26,30 @@ struct Tensor {
   Index offset(Index i, Index j, Index k = 0) const { return i * stride[0] + j * stride[1] + k * stride[2]; }
   float* floats() const { return static_cast<float*>(data); }
   float at(Index j, Index k) const { return floats()[offset(0, j, k)]; }
-  Matrix matrix(Index i = 0) const {
-    return *this ? Matrix{floats() + offset(i, 0), size[1], size[2], stride[1]} : Matrix{};
+  Matrix matrix() const { return *this ? Matrix{floats(), size[1], size[2], stride[1]} : Matrix{}; }
+  Tensor narrow(int axis, Range range) const;
+
+  // Calls body(pointer to the first element), which is a float or a Bf16.
+  template <class Body>
+  FS_INLINE void typed(Body body) const {
+    type == kFloat32 ? body(floats()) : body(static_cast<Bf16*>(data));
   }
+
+  // The matrix at one index of the first axis, if `is_matrices`.
+  template <class T>
+  ViewOf<T> view(const T* elements, Index i) const {
+    const bool by_rows = stride[2] == 1 || size[2] <= 1;
+    return {elements + offset(i, 0), size[1], size[2], by_rows ? stride[1] : 1, by_rows ? 1 : stride[2]};
+  }
+  bool is_matrices() const { return stride[2] == 1 || stride[1] == 1 || size[2] <= 1 || size[1] <= 1; }
 
   // Move `count` neighbouring elements.
   void read(Index offset, Index count, float* to) const;
   void write(Index offset, Index count, const float* from) const;
+
+  // Moves a block of one matrix, in whichever order each side is stored.
+  void read_block(Index i, Range down, Range across, Matrix to, bool transposed = false) const;
+  void write_block(Index i, Range down, Range across, View from) const;
 
   // Each throws unless the tensor is absent or is as described. `expect` also wants the last axis contiguous.
   void expect_shape(Index a, Index b, Index c, const char* message) const;
@@ -46,6 +63,7 @@ struct Variable {
   Tensor value, grad;
 
   const Tensor& either() const { return value ? value : grad; }
+  Variable narrow(int axis, Range range) const { return {value.narrow(axis, range), grad.narrow(axis, range)}; }
   void expect(Index a, Index b, Index c, const char* message) const {
     value.expect(a, b, c, message);
     grad.expect(a, b, c, message);
@@ -63,7 +81,7 @@ struct Tile {
 
   // Calls body(row, column, count, index in the tile) for each piece that lies in one row.
   template <class Body>
-  void each_piece(Body body) const {
+  FS_INLINE void each_piece(Body body) const {
     for (Index at = 0, row = count ? first / n : 0, col = first - row * n; at < count; ++row, col = 0) {
       const Index length = std::min(count - at, n - col);
       body(row, col, length, at);
@@ -73,7 +91,7 @@ struct Tile {
 
   // Calls body(row, column, index in the tile).
   template <class Body>
-  void each_token(Body body) const {
+  FS_INLINE void each_token(Body body) const {
     each_piece([&](Index row, Index col, Index length, Index at) {
       for (Index i = 0; i < length; ++i) body(row, col + i, at + i);
     });
@@ -82,27 +100,49 @@ struct Tile {
 
 inline Tile whole_row(Index row, Index n) { return {row * n, n, n}; }
 
-// A tensor's tokens cut into tiles whose activations fit in L2.
-struct Tiling {
-  static constexpr Index kTokens = 96;
-  Index tokens, n;
+// Tokens cut into tiles whose activations fit in L2, and that so many workers can share evenly.
+class Tiling {
+ public:
+  Tiling(Tile all, Index width, Index workers);
+  Tiling(const Tensor& x, Index workers) : Tiling({0, x.size[0] * x.size[1], x.size[1]}, x.size[2], workers) {}
 
-  explicit Tiling(const Tensor& x) : tokens(x.size[0] * x.size[1]), n(x.size[1]) {}
-  Index count() const { return ceil_div(tokens, kTokens); }
-  Tile operator[](Index i) const { return {i * kTokens, std::min(kTokens, tokens - i * kTokens), n}; }
+  Index count() const { return split_.total ? split_.parts : 0; }
+  Range within(Index i) const { return split_[i]; }
+  Tile operator[](Index i) const { return {all_.first + split_[i].first, split_[i].count, all_.n}; }
+
+ private:
+  Tile all_;
+  Split split_;
 };
+
+// Calls body(index in the tile, pointer to the token), and asks for later tokens ahead of time: those of a transposed
+// tensor lie far apart, where the CPU does not look by itself.
+template <class Body>
+FS_INLINE void each_token(const Tensor& t, Tile tile, Body body) {
+  constexpr Index kAhead = 4;
+  t.typed([&](auto* elements) {
+    tile.each_token([&](Index row, Index col, Index i) {
+      auto* token = elements + t.offset(row, col);
+      if (col + kAhead < t.size[1])
+        for (Index at = 0; at < t.size[2]; at += 64 / sizeof *token) __builtin_prefetch(token + kAhead * t.stride[1] + at);
+      body(i, token);
+    });
+  });
+}
 
 Matrix read_tokens(const Tensor& from, Tile tile, Scratch& scratch);
 
 // Does nothing if `to` is absent.
 void write_tokens(Matrix from, const Tensor& to, Tile tile);
 
-// The same for a channel-major tensor, [channels, rows, n].
+// The same for a channel-major tensor, [channels, rows, n], and a matrix [channels, tokens].
 Matrix read_channels(const Tensor& from, Tile tile, Scratch& scratch);
 void write_channels(Matrix from, const Tensor& to, Tile tile);
 
-// Multiplies each token by its entry in a [rows, n] mask, if there is one.
-void apply_mask(const Tensor& mask, Tile tile, Matrix tokens);
+Matrix transposed(Matrix m, Scratch& scratch);
+
+// Each token's entry in a [rows, n] mask, or 1 if there is none.
+const float* read_mask(const Tensor& mask, Tile tile, Scratch& scratch);
 void expect_mask(const Tensor& mask, Index rows, Index n);
 
 // The dropout and the residual connection around an op: out = addend + scale * update. In backward the addend goes

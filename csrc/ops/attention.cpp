@@ -2,8 +2,7 @@
 #include "../core/entry.h"
 #include "../core/softmax.h"
 
-namespace fs {
-namespace {
+namespace fs::attention {
 
 struct Arguments {
   Call call;
@@ -12,47 +11,47 @@ struct Arguments {
   double scale;
 };
 
-void attention(const Arguments& a) {
+void run(const Arguments& a) {
   const Index rows = a.q.value.size[0], queries = a.q.value.size[1], channels = a.q.value.size[2];
   const Index keys = a.k.value.size[1];
   require(a.q.value && a.k.value && a.v.value && (a.call.backward ? a.out.grad : a.out.value), "a tensor is missing");
+  require(a.heads > 0 && channels % a.heads == 0, "the channels do not divide into that many heads");
   a.q.expect(rows, queries, channels, "the gradient of q is not its shape");
   a.k.expect(rows, keys, channels, "k does not fit q");
   a.v.expect(rows, keys, channels, "v does not fit k");
   a.out.expect(rows, queries, channels, "the output is not the shape of q");
-  expect_attention(a.bias, a.heads, channels, queries, keys);
   expect_mask(a.mask.value, rows, keys);
   a.mask.grad.expect(1, rows, keys, "the gradient of the mask is not its shape");
 
-  // Rows can be tiny (one query and four templates), so that a task takes several.
-  const Index per_task = std::max<Index>(1, 1024 / std::max<Index>(1, queries * keys));
-  Team team(a.call, ceil_div(rows, per_task), a.bias.grad);
-  const Sum d_bias = team.sum(a.bias.grad);
+  // The heads of a row go apart if rows are few, unless they all add to the gradient of its mask.
+  const Index width = channels / a.heads, parts = rows < 8 * a.call.threads && !a.mask.grad ? a.heads : 1;
+  Team team(a.call, rows * parts, a.bias.grad);
+  const ScoreBias bias(team, a.bias, a.heads, queries, keys);
 
-  team.run([&](const Task& all) {
-    for (Index row = all.index * per_task; row < std::min(rows, (all.index + 1) * per_task); ++row) {
-      Scratch scratch;
-      const Task task{row, all.worker, scratch};
-      const Tile of_queries = whole_row(row, queries), of_keys = whole_row(row, keys);
-      const Heads inputs{read_tokens(a.q.value, of_queries, scratch), read_tokens(a.k.value, of_keys, scratch),
-                         read_tokens(a.v.value, of_keys, scratch)};
-      SoftmaxRow softmax(task, inputs, a.heads, float(a.scale), a.bias.value, a.mask.value, a.additive, row);
-      if (!team.backward()) {
-        write_tokens(softmax.forward(), a.out.value, of_queries);
-        continue;
-      }
-      float* d_mask = a.mask.grad ? scratch.floats(keys) : nullptr;
-      if (d_mask) std::fill_n(d_mask, keys, 0.f);
-      const Heads d = softmax.backward(read_tokens(a.out.grad, of_queries, scratch), {}, d_bias.of(task), d_mask);
-      write_tokens(d.q, a.q.grad, of_queries);
-      write_tokens(d.k, a.k.grad, of_keys);
-      write_tokens(d.v, a.v.grad, of_keys);
-      if (d_mask) a.mask.grad.write(a.mask.grad.offset(0, row), keys, d_mask);
-    }
+  team.run(rows * parts, [&](const Task& task) {
+    const Index row = task.index / parts;
+    const Range heads = Split{a.heads, parts}[task.index % parts], own{heads.first * width, heads.count * width};
+    const auto read = [&](const Tensor& t) { return read_tokens(t.narrow(2, own), whole_row(row, t.size[1]), task.scratch); };
+    const auto write = [&](Matrix m, const Tensor& t) { write_tokens(m, t.narrow(2, own), whole_row(row, m.rows)); };
+    const Matrix q = read(a.q.value), k = read(a.k.value), v = read(a.v.value);
+    const Matrix d_out = team.backward() ? read(a.out.grad) : Matrix{};
+    float* d_mask = a.mask.grad ? task.scratch.floats(keys) : nullptr;
+    if (d_mask) std::fill_n(d_mask, keys, 0.f);
+
+    Crew(task).each(heads.count, [&](const Task& one) {
+      const Range head{one.index * width, width};
+      Softmax softmax(one, {q.columns(head), k.columns(head), v.columns(head)}, float(a.scale), bias,
+                      heads.first + one.index, {a.mask.value, a.additive != 0, row});
+      d_out ? softmax.backward(d_out.columns(head), {}, d_mask) : softmax.forward(q.columns(head));
+    });
+
+    if (!d_out) return write(q, a.out.value);
+    write(q, a.q.grad), write(k, a.k.grad), write(v, a.v.grad);
+    if (d_mask) a.mask.grad.write(a.mask.grad.offset(0, row), keys, d_mask);
   });
+  bias.write_gradient(team);
 }
 
-}  // namespace
-}  // namespace fs
+}  // namespace fs::attention
 
 FS_KERNEL(attention)

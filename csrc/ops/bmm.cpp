@@ -1,53 +1,45 @@
-// The cubic step of triangle multiplication. Torch's own is half as fast on AMD cores, and has no fast bfloat16 on
-// CPUs that lack the instructions.
+// The cubic step of triangle multiplication. Torch's own is half as fast on AMD cores, has no fast bfloat16 on CPUs
+// that lack the instructions, and cannot work in place.
 #include "../core/entry.h"
 
-namespace fs {
-namespace {
+namespace fs::bmm {
 
-constexpr Index kRows = 132, kColumns = 512;
+constexpr Index kRows = 96, kColumns = 512;
 
 struct Arguments {
   Call call;
-  Tensor a, b, out;  // Either operand may be transposed.
+  Tensor a, b, out;  // Each may be transposed. `out` may be b: a task reads all of its columns before it writes one.
 };
 
-bool by_rows(const Tensor& t) { return t.stride[2] == 1 || t.size[2] <= 1; }
-
-View read_block(const Tensor& t, Index batch, Index row, Index height, Index col, Index width, Scratch& scratch) {
-  const bool plain = by_rows(t);
-  const Matrix m = plain ? scratch.matrix(height, width) : scratch.matrix(width, height);
-  for (Index i = 0; i < m.rows; ++i) t.read(t.offset(batch, row + plain * i, col + !plain * i), m.cols, m[i]);
-  return plain ? View(m) : m.t();
-}
-
-void bmm(const Arguments& a) {
+void run(const Arguments& a) {
   const Index batches = a.a.size[0], rows = a.a.size[1], depth = a.a.size[2], cols = a.b.size[2];
   require(a.a && a.b && a.out, "a tensor is missing");
   a.b.expect_shape(batches, depth, cols, "the operands do not fit each other");
-  a.out.expect(batches, rows, cols, "the product has the wrong shape");
-  for (const Tensor* t : {&a.a, &a.b})
-    require(by_rows(*t) || t->stride[1] == 1 || t->size[1] <= 1, "an operand is contiguous along neither axis");
+  a.out.expect_shape(batches, rows, cols, "the product has the wrong shape");
+  for (const Tensor* t : {&a.a, &a.b, &a.out}) require(t->is_matrices(), "a tensor is contiguous along neither axis");
 
-  const Index blocks = ceil_div(cols, kColumns);
-  Team(a.call, batches * blocks).run([&](const Task& task) {
-    const Index batch = task.index / blocks, col = task.index % blocks * kColumns;
-    const Index width = std::min(kColumns, cols - col);
-    Packed right(task.scratch, depth, width);
-    {
-      Scratch scratch;
-      right.pack(read_block(a.b, batch, 0, depth, col, width, scratch));
-    }
-    for (Index row = 0; row < rows; row += kRows) {
-      Scratch scratch;
-      const Matrix out = scratch.matrix(std::min(kRows, rows - row), width);
-      gemm(read_block(a.a, batch, row, out.rows, 0, depth, scratch), right, out);
-      for (Index i = 0; i < out.rows; ++i) a.out.write(a.out.offset(batch, row + i, col), width, out[i]);
+  // Narrower bands, while that evens out the workers' shares.
+  Split bands = Split::at_most(cols, kColumns, 32);
+  const auto uneven = [&](Index tasks) { return round_up(tasks, a.call.threads) * 15 > tasks * 16; };
+  while (uneven(batches * bands.parts) && (bands.parts + 1) * 64 <= cols) ++bands.parts;
+  const Split blocks = Split::at_most(rows, kRows, 48);
+
+  Team(a.call, batches * bands.parts).run(batches * bands.parts, [&](const Task& task) {
+    const Index batch = task.index / bands.parts;
+    const Range band = bands[task.index % bands.parts], all{0, depth};
+    Left left(task.scratch, kRows, depth);
+    Right right(task.scratch, depth, band.count);
+    const Matrix sums = task.scratch.matrix(kRows, band.count);
+    a.b.typed([&](auto* elements) { right.pack(a.b.view(elements, batch).block(all, band)); });
+    for (Index i = 0; i < blocks.parts; ++i) {
+      const Matrix out = sums.slice({0, blocks[i].count});
+      a.a.typed([&](auto* elements) { left.pack(a.a.view(elements, batch).block(blocks[i], all)); });
+      gemm(left, right, out);
+      a.out.write_block(batch, blocks[i], band, out);
     }
   });
 }
 
-}  // namespace
-}  // namespace fs
+}  // namespace fs::bmm
 
 FS_KERNEL(bmm)

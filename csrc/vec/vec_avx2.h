@@ -9,6 +9,7 @@ constexpr int kTileVectors = 2;  // 6 x 2 sums take 12 of the 16 registers.
 
 FS_INLINE Vec splat(float x) { return _mm256_set1_ps(x); }
 FS_INLINE Vec max(Vec a, Vec b) { return _mm256_max_ps(a, b); }
+FS_INLINE Vec reciprocal(Vec v) { return 1.f / v; }
 
 FS_INLINE float sum_of(Vec v) {
   __m128 x = _mm_add_ps(_mm256_castps256_ps128(v), _mm256_extractf128_ps(v, 1));
@@ -16,10 +17,14 @@ FS_INLINE float sum_of(Vec v) {
   return _mm_cvtss_f32(_mm_add_ss(x, _mm_movehdup_ps(x)));
 }
 
-FS_INLINE float max_of(Vec v) {
-  __m128 x = _mm_max_ps(_mm256_castps256_ps128(v), _mm256_extractf128_ps(v, 1));
-  x = _mm_max_ps(x, _mm_movehl_ps(x, x));
-  return _mm_cvtss_f32(_mm_max_ss(x, _mm_movehdup_ps(x)));
+FS_INLINE Vec load(const Bf16* from) {
+  return Vec(Bits(_mm256_cvtepu16_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)))) << 16);
+}
+
+FS_INLINE void store(Bf16* to, Vec v) {
+  const __m256i wide = __m256i(round_to_bf16(v) >> 16);
+  const __m128i halves = _mm_packus_epi32(_mm256_castsi256_si128(wide), _mm256_extracti128_si256(wide, 1));
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(to), halves);
 }
 
 struct First {

@@ -9,6 +9,7 @@ import foldspeed as fs
 from foldspeed.ops import backends, choose, dtype_for
 from foldspeed.ops.native import library
 from tests.support.op_cases import Case, Shape
+from tests.support.remote import under_qemu
 
 
 @pytest.fixture
@@ -58,8 +59,8 @@ def test_without_kernels_auto_runs_tiled_and_says_so_once(reloaded, monkeypatch,
 
 
 def test_a_missing_build_is_passed_over_with_a_warning(reloaded, monkeypatch, tmp_path):
-    if choose().detail == "portable":
-        pytest.skip("this CPU has only one build")
+    if choose().detail not in library.X86_BUILDS[1:]:
+        pytest.skip("this CPU has only one build for float32")
     library.load.cache_clear()
     shutil.copy(library.FOLDER / "kernels-portable.so", tmp_path)
     monkeypatch.setattr(library, "FOLDER", tmp_path)
@@ -68,9 +69,9 @@ def test_a_missing_build_is_passed_over_with_a_warning(reloaded, monkeypatch, tm
 
 
 def test_the_instruction_set_can_be_limited(reloaded, monkeypatch):
-    monkeypatch.setenv("FOLDSPEED_ISA", "portable")
+    monkeypatch.setenv("FOLDSPEED_ISA", library.INSTRUCTION_SETS[0])
     with warnings.catch_warnings(action="error"):
-        assert str(choose()) == "native (portable)"
+        assert str(choose()) == f"native ({library.INSTRUCTION_SETS[0]})"
     assert dtype_for("auto") == torch.float32
 
 
@@ -78,6 +79,12 @@ def test_the_instruction_set_can_be_limited(reloaded, monkeypatch):
 @pytest.mark.parametrize("backend", ["wide_bf16"], indirect=True)
 def test_auto_precision_is_bf16_with_the_instructions(backend):
     assert dtype_for("auto") == torch.bfloat16
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("cpu", "level"), [("neoverse-n1", 0), ("max", 1)])
+def test_arms_bfloat16_is_taken_only_where_the_cpu_has_it(cpu, level):
+    assert under_qemu("qemu_neon", cpu).cpu_level == level
 
 
 def test_a_dtensor_is_refused(tmp_path):

@@ -9,6 +9,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from foldspeed.ops import Ops, shards, tiled
+from foldspeed.ops.native import library
+from tests.support.builds import ARM, EMULATED
 from tests.support.errors import assert_no_worse_than_stock, assert_within, relative_errors
 from tests.support.op_cases import OPS, Case, Shape
 
@@ -25,8 +27,12 @@ SHAPES = {
     "long": Shape(2, 141, width=16, heads=2, head_width=8, residual=True),
     "wide": Shape(9, 11, width=300, heads=4, head_width=32),
 }
-EMULATED = [pytest.param(name, marks=pytest.mark.ci) for name in ("wide", "wide_bf16")]
-BUILDS = ["portable", "avx2", "avx512", "avx512_bf16", *EMULATED]
+BUILDS = [
+    *library.INSTRUCTION_SETS,
+    *(pytest.param(name, marks=pytest.mark.ci) for name in EMULATED),
+    *(pytest.param(name, marks=pytest.mark.slow) for name in ARM),
+]
+FLOAT32_BUILDS = [build for build in BUILDS if not getattr(build, "values", [build])[0].endswith("bf16")]
 each_op = pytest.mark.parametrize("op", OPS)
 
 
@@ -51,7 +57,7 @@ def stock(op, shape, stored, seed):
 
 @each_op
 @pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
-@pytest.mark.parametrize("backend", ["reference", "tiled", *BUILDS[:3], EMULATED[0]], indirect=True)
+@pytest.mark.parametrize("backend", ["reference", "tiled", *FLOAT32_BUILDS], indirect=True)
 def test_float32(op, shape, backend):
     assert_within(relative_errors(Case(op, shape).run(backend, torch.float32), truth(op, shape)), 1e-5)
 
@@ -93,7 +99,7 @@ def test_bfloat16_errs_no_more_than_stock_pytorch(op, shape, stored, backend):
         other=st.booleans(),
         residual=st.booleans(),
     ),
-    threads=st.sampled_from([1, 2, 5]),
+    threads=st.sampled_from([1, 2, 5, 12]),
 )
 def test_native_at_any_size_on_any_number_of_threads(op, shape, threads):
     before = torch.get_num_threads()

@@ -17,8 +17,8 @@ from foldspeed.ops.arguments import (
     TriangleWeights,
 )
 from foldspeed.ops.native import triangle
-from foldspeed.ops.native.library import Variable
-from foldspeed.ops.native.operator import Launch, Operator, empty_like
+from foldspeed.ops.native.library import DTYPES, Variable
+from foldspeed.ops.native.operator import Launch, Operator, empty_like, is_transposed
 from foldspeed.ops.shards import WHOLE, Shards
 
 _NO_LAYER = (Variable(), Variable())
@@ -84,7 +84,7 @@ _GATED, _GLOBAL = (
 _TRIANGLE = Operator(
     "triangle_multiplication",
     f"x mask {_names(TriangleWeights._fields)}",
-    "float eps",
+    "float eps, bool turned",
     _update_from(-4),
     triangle.launch,
 )
@@ -109,6 +109,20 @@ _TRANSITION = Operator(
 
 def _float32(x: Tensor | None) -> Tensor | None:
     return x if x is None or x.dtype == torch.float32 else x.float()
+
+
+def _loadable(x: Tensor | None) -> Tensor | None:
+    return x if x is None or x.dtype in DTYPES else x.float()
+
+
+def _turned(x: Tensor, residual: Residual | None) -> tuple[Tensor, Residual | None]:
+    """Both with rows and columns swapped. A kernel that takes tokens one by one is faster in the order of memory."""
+    turned = x.transpose(-3, -2)
+    if residual is None:
+        return turned, None
+    base = turned if residual.base is x else residual.base.transpose(-3, -2)
+    scale = None if residual.scale is None else residual.scale.expand_as(residual.base).transpose(-3, -2)
+    return turned, Residual(base, scale, residual.inplace)
 
 
 def _run(
@@ -143,11 +157,13 @@ def attention(
     q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, mask: Tensor | None, scale: float, dtype: torch.dtype
 ) -> Tensor:
     masks = (_float32(mask), None) if mask is not None and mask.dtype == torch.bool else (None, _float32(mask))
-    data = [q.flatten(-2), k.flatten(-2), v.flatten(-2), _float32(bias), *masks]
+    data = [q.flatten(-2), k.flatten(-2), v.flatten(-2), _loadable(bias), *masks]
     return _run(_ATTENTION, data, [], None, dtype, q.shape[-2], float(scale)).unflatten(-1, q.shape[-2:])
 
 
 def pair_bias(x: Tensor, w: PairBiasWeights, eps: float, dtype: torch.dtype) -> Tensor:
+    if is_transposed(x):
+        return _run(_PAIR_BIAS, [x.transpose(-3, -2)], w, None, dtype, float(eps)).mT
     return _run(_PAIR_BIAS, [x], w, None, dtype, float(eps))
 
 
@@ -161,7 +177,7 @@ def gated_attention(
     eps: float,
     dtype: torch.dtype,
 ) -> Tensor:
-    return _run(_GATED, [x, _float32(mask), _float32(bias)], w, residual, dtype, heads, float(eps))
+    return _run(_GATED, [x, _float32(mask), _loadable(bias)], w, residual, dtype, heads, float(eps))
 
 
 def global_attention(
@@ -185,7 +201,10 @@ def triangle_multiplication(
     eps: float,
     dtype: torch.dtype,
 ) -> Tensor:
-    return _run(_TRIANGLE, [x, _float32(mask)], w, residual, dtype, float(eps), shards=shards)
+    if turned := is_transposed(x):
+        (x, residual), mask = _turned(x, residual), None if mask is None else mask.mT
+    out = _run(_TRIANGLE, [x, _float32(mask)], w, residual, dtype, float(eps), turned, shards=shards)
+    return out.transpose(-3, -2) if turned else out
 
 
 def outer_operands(x: Tensor, mask: Tensor | None, w: OuterWeights, eps: float, dtype: torch.dtype) -> Tensor:
@@ -199,4 +218,7 @@ def outer_product_mean(
 
 
 def transition(x: Tensor, w: TransitionWeights, residual: Residual | None, eps: float, dtype: torch.dtype) -> Tensor:
-    return _run(_TRANSITION, [x], w, residual, dtype, float(eps))
+    if turned := is_transposed(x):
+        x, residual = _turned(x, residual)
+    out = _run(_TRANSITION, [x], w, residual, dtype, float(eps))
+    return out.transpose(-3, -2) if turned else out

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+import platform
 import struct
 import warnings
 from pathlib import Path
@@ -12,7 +13,9 @@ import torch
 from torch import Tensor
 
 DTYPES = {torch.float32: 1, torch.bfloat16: 2}
-INSTRUCTION_SETS = ("portable", "avx2", "avx512", "avx512_bf16")  # A CPU that runs one runs all before it.
+X86_BUILDS, ARM_BUILDS = ("portable", "avx2", "avx512", "avx512_bf16", "amx_bf16"), ("neon", "neon_bf16")
+# A CPU that runs one runs all before it.
+INSTRUCTION_SETS = ARM_BUILDS if platform.machine().lower() in ("aarch64", "arm64") else X86_BUILDS
 FOLDER = Path(__file__).parent
 
 _TENSOR, _CALL, _INTEGER, _REAL = (struct.Struct(layout) for layout in ("Q7q", "Q2q", "q", "d"))
@@ -76,9 +79,9 @@ class Build:
             raise ValueError(f"{kernel}: {problem.decode()}.")
 
     def fresh(self, x: Tensor) -> Tensor:
-        """Prepare a tensor that has just been allocated. Page faults can cost more than the kernel that fills it."""
+        """Prepare a tensor that has just been allocated. It may write to it."""
         if x.nbytes >= _HUGE_PAGES_FROM:
-            self.functions.foldspeed_prefer_huge_pages(ctypes.c_void_p(x.data_ptr()), ctypes.c_int64(x.nbytes))
+            self.call("touch", False, x.data_ptr(), x.nbytes)
         return x
 
 
@@ -95,7 +98,7 @@ def load() -> dict[torch.dtype, Build] | str:
         single = half = Build(paths[0])
     except (OSError, AttributeError) as error:
         return f"its kernels do not load ({error})"
-    for path in paths[1 : single.functions.foldspeed_cpu_level() + 1]:
+    for path in paths[1 : single.functions.foldspeed_cpu_level(len(paths) - 1) + 1]:
         try:
             half = Build(path)
         except OSError as error:

@@ -28,10 +28,15 @@ class Launch(NamedTuple):
     shards: Shards
 
 
+def is_transposed(x: Tensor) -> bool:
+    """Whether [..., rows, n, channels] is stored column after column."""
+    return x.ndim >= 3 and bool(x.stride(-3) > 0) and bool(x.stride(-3) < x.stride(-2))
+
+
 def empty_like(x: Tensor, shape: Sequence[int] | None = None) -> Tensor:
     """An empty tensor that is transposed if `x` is, so that transposing it back is free."""
     shape = x.shape if shape is None else shape
-    if x.ndim == 3 and 0 < x.stride(0) < x.stride(1):
+    if is_transposed(x):
         return x.new_empty_strided(shape, (shape[2], shape[0] * shape[2], 1))
     return x.new_empty(shape)
 

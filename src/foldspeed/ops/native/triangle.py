@@ -1,63 +1,71 @@
-"""Triangle multiplication from its three kernels, a group of channels at a time."""
+"""Triangle multiplication from its three kernels.
+
+Forward, the product overwrites the left operand, and the right one is made and gathered a group of channels at a time.
+"""
 
 import torch
 from torch import Tensor
 
 from foldspeed.ops.native.library import Variable
-from foldspeed.ops.native.operator import Launch, empty_like
+from foldspeed.ops.native.operator import Launch
 from foldspeed.ops.shards import channel_groups
 
-
-def _part(variable: Variable, group: slice) -> Variable:
-    return Variable(*(None if x is None else x[group] for x in variable))
+_NO_SIDE = [Variable()] * 5
 
 
 def launch(run: Launch) -> None:
-    x, mask, *weights = run.inputs
+    """With the setting `turned`, all tensors come transposed, so that the kernels walk memory in order."""
+    (x, mask, *weights), (eps, turned) = run.inputs, run.settings
     norm, left, right, after = weights[:2], weights[2:6], weights[6:10], weights[10:]
     assert x.value is not None and left[0].value is not None
-    (rows, n, _), channels, shards, call = x.value.shape, len(left[0].value), run.shards, run.build.call
+    (height, width, _), channels, shards, call = x.value.shape, len(left[0].value), run.shards, run.build.call
+    n = height if turned else width
     groups = channel_groups(channels, n, run.dtype.itemsize, shards.size)
 
-    def planes(group: slice, height: int = rows) -> Tensor:
-        return run.build.fresh(torch.empty(group.stop - group.start, height, n, dtype=run.dtype, device="cpu"))
+    def planes(count: int = channels) -> Tensor:
+        return run.build.fresh(torch.empty(count, height, width, dtype=run.dtype, device="cpu"))
 
-    def multiply(a: Tensor, b: Tensor, out: Tensor) -> Tensor:
+    def upright(planes: Tensor) -> Tensor:
+        return planes.mT if turned else planes
+
+    def multiply(a: Tensor, b: Tensor, out: Tensor) -> None:
         call("bmm", False, a, b, out)
-        return out
 
-    def sides(group: slice, a: Variable, b: Variable) -> list[Variable]:
-        return [*(_part(w, group) for w in left), a, *(_part(w, group) for w in right), b]
+    def project(backward: bool, first: list[Variable], second: list[Variable], addend: Tensor | None = None) -> None:
+        call("project", backward, x, mask, *norm, *first, *second, addend, eps)
 
-    product, kept = planes(slice(0, channels)), []
-    for group in groups:
-        a, b = planes(group), planes(group)
-        call("project", False, x, mask, *norm, *sides(group, Variable(a), Variable(b)), None, *run.settings)
-        multiply(a, shards.gather(b, 1, n).mT, product[group])
-        if run.backward:
-            kept.append((a, b))
-        del a, b
+    def finish(product: Variable) -> None:
+        call("triangle_output", run.backward, x, product, *norm, *after, run.out, run.scale, run.addend, eps)
 
-    # The groups add to the input's gradient in turn, which many roundings to bfloat16 would blur.
-    total = x.grad
-    if total is not None and total.dtype != torch.float32 and len(groups) > 1:
-        total = run.build.fresh(torch.empty_like(total, dtype=torch.float32))
-    so_far, in_place = Variable(x.value, total), Variable(product, product if run.backward else None)
-    call(
-        "triangle_output", run.backward, so_far, in_place, *norm, *after, run.out, run.scale, run.addend, *run.settings
-    )
+    a = planes()
     if not run.backward:
+        some_b = planes(max(group.stop - group.start for group in groups))
+        for group in groups:
+            b = some_b[: group.stop - group.start]
+            some_right = [Variable(None if w.value is None else w.value[group]) for w in right]
+            project(False, [*some_right, Variable(b)], _NO_SIDE if group.start else [*left, Variable(a)])
+            multiply(shards.gather(upright(b), 1, n), upright(a)[group].mT, upright(a)[group].mT)
+        del b, some_b
+        finish(Variable(a))
         return
 
-    more = [Variable(w.value, None if w.grad is None else empty_like(w.grad)) for w in norm]
+    b, product = planes(), planes()
+    project(False, [*left, Variable(a)], [*right, Variable(b)])
     for group in groups:
-        a, b = kept.pop(0)
-        da = multiply(product[group], shards.gather(b, 1, n), planes(group))
-        db = shards.scatter_sum(multiply(product[group].mT, a, b if rows == n else planes(group, n)), 1)
-        gradients = sides(group, Variable(None, da), Variable(None, db))
-        call("project", True, so_far, mask, *more, *gradients, total, *run.settings)
-        for w, extra in zip(norm, more, strict=True):
-            if w.grad is not None and extra.grad is not None:
-                w.grad.add_(extra.grad)
-    if x.grad is not None and total is not None and total is not x.grad:
-        x.grad.copy_(total)
+        multiply(upright(a)[group], shards.gather(upright(b)[group], 1, n).mT, upright(product)[group])
+    finish(Variable(product, product))
+
+    db = planes()
+    for group in groups:
+        d_product, own = upright(product)[group], upright(db)[group]
+        whole = own if shards.size == 1 else own.new_empty(len(own), n, n)
+        multiply(d_product.mT, upright(a)[group], whole)
+        if whole is not own:
+            own.copy_(shards.scatter_sum(whole, 1))
+        multiply(shards.gather(upright(b)[group], 1, n).mT, d_product.mT, d_product.mT)
+
+    # The norm's weights have a gradient from each of the two kernels that ran it.
+    earlier = [(w.grad, w.grad.clone()) for w in norm if w.grad is not None]
+    project(True, [*left, Variable(a, product)], [*right, Variable(b, db)], x.grad)
+    for grad, part in earlier:
+        grad.add_(part)
