@@ -10,7 +10,7 @@ import foldspeed as fs
 from foldspeed.data import read_structure
 from foldspeed.features import pad, prediction_features, single_sequence, training_features
 from foldspeed.model.loss.violations import violations
-from foldspeed.ops import autocast
+from foldspeed.ops import autocast, tiled
 from foldspeed.protein.frames import Frames
 from tests.support.errors import assert_within, relative_errors
 from tests.support.models import CYTOCHROME, example, gradients, randomise, small_config
@@ -109,6 +109,21 @@ def test_the_shortest_chains_and_unknown_residues(model, sequence):
     with torch.no_grad():
         out = model.eval()(prediction_features(single_sequence(sequence), CONFIG.features))
     assert all(x.isfinite().all() for x in out.values()) and out["pae"].shape == (len(sequence),) * 2
+
+
+@pytest.mark.parametrize("backend", ["native", "reference"])
+@pytest.mark.parametrize("tile", [1, 1500])
+def test_bands_of_rows_change_nothing(model, backend, tile, monkeypatch):
+    batch = example(CONFIG, recycles=2)
+    model, before = fs.accelerate(model, backend).eval(), {key: x.clone() for key, x in batch.items()}
+    whole = model(batch)
+    monkeypatch.setattr(tiled, "CPU_TILE", tile)
+    with torch.no_grad():
+        banded, lean = model(batch), model(batch, logits=False)
+    assert_within(relative_errors(banded, whole), 1e-4)
+    assert whole.keys() - lean.keys() == {"pair", *(key for key in whole if key.endswith("_logits"))}
+    assert all(torch.equal(x, banded[key]) for key, x in lean.items())
+    assert all(torch.equal(x, before[key]) for key, x in batch.items())
 
 
 def test_a_model_without_templates_refuses_them():

@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 
 import foldspeed as fs
-from foldspeed.ops import WHOLE
+from foldspeed.ops import WHOLE, tiled
 from tests.support.errors import assert_within, relative_errors
 from tests.support.models import example, randomise, small_config
 from tests.support.sharding import ProcessShards, sum_over_ranks
@@ -34,6 +34,7 @@ def results(backend, dtype, shards):
 
 def rank_main(rank, folder):
     torch.set_num_threads(1)
+    tiled.CPU_TILE = 1000  # Several bands on each rank.
     dist.init_process_group("gloo", store=dist.FileStore(str(folder / "store"), RANKS), rank=rank, world_size=RANKS)
     torch.save([results(backend, dtype, ProcessShards()) for backend, dtype, _ in RUNS], folder / f"{rank}.pt")
     dist.destroy_process_group()

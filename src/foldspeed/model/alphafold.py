@@ -33,6 +33,8 @@ class AlphaFold(Layer):
         backbone_frames [L, n, 12], group_frames [n, 8, 12]      as `Frames.flat` gives them
         angles, raw_angles [L, n, 7, 2]                          sine and cosine, and before they are normalised
         plddt_logits, distogram_logits, pae_logits, masked_msa_logits, resolved_logits
+
+    `logits=False` leaves out the logits and the pair, which are most of the memory that a long chain's result takes.
     """
 
     def __init__(self, config: Config) -> None:
@@ -76,7 +78,7 @@ class AlphaFold(Layer):
         """Write the weights and the configuration as .safetensors, for `from_file`."""
         save_weights(path, self.config, self.state_dict())
 
-    def forward(self, batch: Batch) -> dict[str, Tensor]:
+    def forward(self, batch: Batch, logits: bool = True) -> dict[str, Tensor]:
         dtype = torch.promote_types(self.single.weight.dtype, torch.float32)
         batch = {key: x.to(dtype) if x.is_floating_point() else x for key, x in batch.items()}
         if self.templates is None and len(batch.get("template_mask", ())):
@@ -86,26 +88,26 @@ class AlphaFold(Layer):
         ]
         *early_seeds, last_seed = seeds(batch.get("dropout_seed"), len(passes), self.training, batch["aatype"].device)
 
-        recycled = None
+        recycled: list[Recycled] = []
         with torch.no_grad():
             for features, seed in zip(passes, early_seeds, strict=False):
-                recycled = self._pass(features, recycled, seed, heads=False)[1]
+                self._pass(features, recycled, seed, logits=False)
         # Autocast has cached weights that were cast without a gradient.
         torch.clear_autocast_cache()
-        return self._pass(passes[-1], recycled, last_seed, heads=True)[0]
+        out = self._pass(passes[-1], recycled, last_seed, logits)
+        with full_precision(batch["seq_mask"]):
+            return out | self.heads.scores(recycled[0].pair, out["structure_single"], batch["seq_mask"])
 
-    def _pass(
-        self, batch: Batch, recycled: Recycled | None, seed: Tensor | None, heads: bool
-    ) -> tuple[dict[str, Tensor], Recycled]:
+    def _pass(self, batch: Batch, recycled: list[Recycled], seed: Tensor | None, logits: bool) -> dict[str, Tensor]:
+        """It takes the last pass out of `recycled`, so that its pair is freed once read, and leaves itself there."""
         mask, msa_mask = batch["seq_mask"], batch["msa_mask"]
         pair_mask, clusters = mask[:, None] * mask, len(msa_mask)
         template_seed, extra_seed, evoformer_seed, structure_seed = seeds(seed, 4, self.training, mask.device)
 
-        msa, pair = self.recycling(*self.inputs(batch), recycled)
+        msa, pair = self.recycling(*self.inputs(batch), recycled.pop() if recycled else None)
         if self.templates is not None and len(batch.get("template_mask", ())):
-            update, rows, rows_mask = self.templates(batch, pair, pair_mask, template_seed)
-            msa, pair, msa_mask = torch.cat([msa, rows]), pair + update, torch.cat([msa_mask, rows_mask])
-            del update
+            pair, rows, rows_mask = self.templates(batch, pair, pair_mask, template_seed)
+            msa, msa_mask = torch.cat([msa, rows]), torch.cat([msa_mask, rows_mask])
         elif self.templates is not None and torch.is_grad_enabled():
             msa = _Unused.apply(msa, *self.templates.parameters())
         pair = self.extra_msa(batch, pair, pair_mask, extra_seed)
@@ -114,11 +116,13 @@ class AlphaFold(Layer):
         first_row = self.shards.gather(columns[:, 0], 0, len(mask)).clone()
 
         with full_precision(pair):
-            out = {"single": self.single(first_row.to(mask.dtype)), "pair": pair.to(mask.dtype)}
-            out |= self.structure(out["single"], out["pair"], batch["aatype"], mask, structure_seed)
-            if heads:
-                out |= self.heads(columns.to(mask.dtype), out["pair"], out["single"], out["structure_single"], mask)
-        return out, Recycled(first_row, pair, pseudo_beta(batch["aatype"], out["atom_positions"]))
+            out = {"single": self.single(first_row.to(mask.dtype))}
+            out |= self.structure(out["single"], pair, batch["aatype"], mask, structure_seed)
+            if logits:
+                out["pair"] = pair.to(mask.dtype)
+                out |= self.heads(columns.to(mask.dtype), out["pair"], out["single"], out["structure_single"])
+        recycled.append(Recycled(first_row, pair, pseudo_beta(batch["aatype"], out["atom_positions"])))
+        return out
 
 
 class _Unused(torch.autograd.Function):

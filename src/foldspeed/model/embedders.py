@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from foldspeed.config import Config
 from foldspeed.features import Batch
 from foldspeed.nn import EvoformerStack, Layer, Linear
+from foldspeed.nn.bands import by_bands, rewritten
 from foldspeed.protein.residues import MASK
 
 _TARGET_FEATURES, _MSA_FEATURES = 22, 49
@@ -43,10 +44,20 @@ class InputEmbedder(Layer):
     def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """-> the whole msa [s, n, c], and pair [rows, n, c]."""
         target, index = batch["target_feat"], batch["residue_index"]
-        offsets = (self.shards.split(index, 0)[:, None] - index).clamp(-_MAX_OFFSET, _MAX_OFFSET) + _MAX_OFFSET
-        pair = self.left(self.shards.split(target, 0))[:, None] + self.right(target)
-        pair = pair + self.offsets(one_hot(offsets, self.offsets.in_features, target.dtype))
-        return self.msa(batch["msa_feat"]) + self.target(target), pair
+        own_index, left = self.shards.split(index, 0), self.left(self.shards.split(target, 0))
+        right, from_target = self.right(target), self.target(target)
+
+        def pair(rows: slice) -> Tensor:
+            offsets = (own_index[rows, None] - index).clamp(-_MAX_OFFSET, _MAX_OFFSET) + _MAX_OFFSET
+            return left[rows, None] + right + self.offsets(one_hot(offsets, self.offsets.in_features, target.dtype))
+
+        def msa(rows: slice) -> Tensor:
+            return self.msa(batch["msa_feat"][rows]) + from_target
+
+        return (
+            by_bands(msa, len(batch["msa_feat"]), from_target.numel(), target.device),
+            by_bands(pair, len(left), right.numel(), target.device),
+        )
 
 
 class Recycled(NamedTuple):
@@ -66,13 +77,18 @@ class RecyclingEmbedder(Layer):
         self.distances = Linear(_RECYCLED_BINS[2], config.pair.width)
 
     def forward(self, msa: Tensor, pair: Tensor, last: Recycled | None) -> tuple[Tensor, Tensor]:
-        if last is None:
-            last = Recycled(msa.new_zeros(1, msa.shape[-1]), pair.new_zeros(1, pair.shape[-1]), pair.new_zeros(1, 3))
-            bins = pair.new_zeros(1, self.distances.in_features)
-        else:
-            bins = distance_bins(self.shards.split(last.pseudo_beta, 0), last.pseudo_beta, *_RECYCLED_BINS)
-        msa = torch.cat([msa[:1] + self.row_norm(last.first_row).to(msa.dtype), msa[1:]])
-        return msa, pair + (self.distances(bins) + self.pair_norm(last.pair)).to(pair.dtype)
+        """With gradients off, it overwrites the pair."""
+        first_row = msa.new_zeros(1, msa.shape[-1]) if last is None else last.first_row
+
+        def recycled(rows: slice) -> Tensor:
+            if last is None:
+                before, bins = pair.new_zeros(1, pair.shape[-1]), pair.new_zeros(1, self.distances.in_features)
+            else:
+                own = self.shards.split(last.pseudo_beta, 0)[rows]
+                before, bins = last.pair[rows], distance_bins(own, last.pseudo_beta, *_RECYCLED_BINS)
+            return pair[rows] + (self.distances(bins) + self.pair_norm(before)).to(pair.dtype)
+
+        return torch.cat([msa[:1] + self.row_norm(first_row).to(msa.dtype), msa[1:]]), rewritten(pair, recycled)
 
 
 class ExtraMSA(Layer):
@@ -87,5 +103,10 @@ class ExtraMSA(Layer):
         """With gradients off, it overwrites the pair."""
         keys = ("extra_msa", "extra_has_deletion", "extra_deletion_value")
         residues, *deletions = (self.shards.split(batch[key], 0) for key in keys)
-        features = torch.cat([one_hot(residues, MASK + 1, deletions[0].dtype), torch.stack(deletions, -1)], -1)
-        return self.stack(self.features(features), pair, batch["extra_msa_mask"], pair_mask, seed, inplace=True)[1]
+
+        def embedded(rows: slice) -> Tensor:
+            counts = torch.stack([x[rows] for x in deletions], -1)
+            return self.features(torch.cat([one_hot(residues[rows], MASK + 1, counts.dtype), counts], -1))
+
+        msa = by_bands(embedded, len(residues), residues.shape[1] * self.features.out_features, pair.device)
+        return self.stack(msa, pair, batch["extra_msa_mask"], pair_mask, seed, inplace=True)[1]

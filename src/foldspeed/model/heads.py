@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from foldspeed.config import Config
 from foldspeed.nn import Layer, Linear
+from foldspeed.nn.bands import by_bands
 from foldspeed.protein.residues import ATOMS, MASK
 
 PLDDT_BINS, PAIR_BINS = 50, 64
@@ -28,30 +29,32 @@ class Heads(Layer):
         self.masked_msa = Linear(config.msa.width, MASK + 1, "zero")
         self.resolved = Linear(single, len(ATOMS), "zero")
 
-    def forward(
-        self, msa: Tensor, pair: Tensor, single: Tensor, structure_single: Tensor, mask: Tensor
-    ) -> dict[str, Tensor]:
-        """msa is this rank's columns, [residues, s, c]."""
+    def forward(self, msa: Tensor, pair: Tensor, single: Tensor, structure_single: Tensor) -> dict[str, Tensor]:
+        """The logits. msa is this rank's columns, [residues, s, c]."""
         n, half = len(single), self.distogram(pair)
-        out = {
+        return {
             "plddt_logits": self.plddt(structure_single),
             "distogram_logits": half + self.shards.transpose(half, n),
             "masked_msa_logits": self.shards.gather(self.masked_msa(msa), 0, n).transpose(0, 1),
             "resolved_logits": self.resolved(single),
-        }
-        out["plddt"] = out["plddt_logits"].detach().softmax(-1) @ _centres(PLDDT_BINS, 100 / PLDDT_BINS, single)
-        if self.pae is not None:
-            out["pae_logits"] = self.pae(pair)
-            if not self.training:
-                out["pae"], out["ptm"] = self._aligned_scores(out["pae_logits"].detach().softmax(-1), mask)
-        return out
+        } | ({} if self.pae is None else {"pae_logits": self.pae(pair)})
 
-    def _aligned_scores(self, probabilities: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
-        """The expected error of each pair, and the TM-score under the best residue's alignment."""
-        errors, count = _centres(PAIR_BINS, PAE_BIN_WIDTH, probabilities), mask.sum()
+    @torch.no_grad()
+    def scores(self, pair: Tensor, structure_single: Tensor, mask: Tensor) -> dict[str, Tensor]:
+        """pLDDT; and out of training the expected error of each pair, and the TM-score of the best alignment."""
+        plddt = self.plddt(structure_single).softmax(-1) @ _centres(PLDDT_BINS, 100 / PLDDT_BINS, mask)
+        if (head := self.pae) is None or self.training:
+            return {"plddt": plddt}
+        errors, count = _centres(PAIR_BINS, PAE_BIN_WIDTH, mask), mask.sum()
         d0 = 1.24 * (count.clamp(min=19) - 15) ** (1 / 3) - 1.8
-        per_residue = probabilities @ (1 / (1 + (errors / d0).square())) @ mask / (count + 1e-8)
-        return probabilities @ errors, (self.shards.gather(per_residue, 0, len(mask)) * mask).max()
+        both = torch.stack([errors, 1 / (1 + (errors / d0).square())], -1)
+
+        def expected(rows: slice) -> Tensor:
+            return head(pair[rows].to(mask.dtype)).softmax(-1) @ both
+
+        pae, tm = by_bands(expected, len(pair), pair.shape[1:].numel(), pair.device).unbind(-1)
+        per_residue = self.shards.gather(tm @ mask / (count + 1e-8), 0, len(mask))
+        return {"plddt": plddt, "pae": pae.contiguous(), "ptm": (per_residue * mask).max()}
 
 
 def _centres(bins: int, width: float, like: Tensor) -> Tensor:

@@ -1,6 +1,8 @@
 """Invariant point attention (Algorithm 22)."""
 
 import math
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +13,14 @@ from foldspeed.nn import Layer, Linear
 from foldspeed.protein.frames import Frames
 
 _THIRD = math.sqrt(1 / 3)  # Scalars, points and the pair each give a third of the scores' variance.
+
+
+class Band(NamedTuple):
+    """Some of this rank's rows of the normed pair. All layers see the same, as they share their weights."""
+
+    rows: slice
+    pair: Tensor  # [rows, n, c]
+    bias: Tensor  # [heads, rows, n]
 
 
 class PointAttention(Layer):
@@ -25,12 +35,13 @@ class PointAttention(Layer):
         self.point_weights = nn.Parameter(torch.full((heads,), math.log(math.e - 1)))  # Its softplus is 1.
         self.output = Linear(heads * (config.head_width + 4 * config.value_points + pair_width), config.width, "zero")
 
-    def bias(self, pair: Tensor, mask: Tensor) -> Tensor:
-        """pair [rows, n, c] and mask [n] -> [heads, rows, n]. All layers share it, as they share their weights."""
-        return (_THIRD * self.pair_bias(pair).permute(2, 0, 1)).contiguous() - 1e5 * (1 - mask)
+    def band(self, rows: slice, pair: Tensor, mask: Tensor) -> Band:
+        """pair [rows, n, c] and mask [n]."""
+        bias = (_THIRD * self.pair_bias(pair).permute(2, 0, 1)).contiguous() - 1e5 * (1 - mask)
+        return Band(rows, pair.contiguous(), bias)
 
-    def forward(self, single: Tensor, pair: Tensor, bias: Tensor, frames: Frames) -> Tensor:
-        """single [n, c], pair [rows, n, c] and frames [n] -> the update to single."""
+    def forward(self, single: Tensor, bands: Iterable[Band], frames: Frames) -> Tensor:
+        """single [n, c], the pair and frames [n] -> the update to single."""
         c, n, split = self.config, len(single), self.shards.split
         rotation, origin = frames.rotation, frames.translation[..., None]
 
@@ -50,11 +61,15 @@ class PointAttention(Layer):
         q = scalars(self.query) * (_THIRD / math.sqrt(c.head_width))
         queries = torch.cat([q, points(self.query_points) * weight, (-0.5 * weight).expand(-1, n, 1)], -1)
         keys = torch.cat([k, k_points, k_points.square().sum(-1, keepdim=True)], -1)
-        attention = torch.baddbmm(bias, split(queries, 1), keys.mT).softmax(-1)
+        values, of_values, of_pair = torch.cat([v, v_points], -1), [], []
+        for band in bands:
+            attention = torch.baddbmm(band.bias, split(queries, 1)[:, band.rows], keys.mT).softmax(-1)
+            of_values.append(attention @ values)
+            of_pair.append(attention.transpose(0, 1) @ band.pair)
 
-        attended, placed = (attention @ torch.cat([v, v_points], -1)).split([c.head_width, 3 * c.value_points], -1)
+        attended, placed = torch.cat(of_values, 1).split([c.head_width, 3 * c.value_points], -1)
         placed = placed.unflatten(-1, (c.value_points, 3)).permute(1, 3, 0, 2).flatten(2)
         local = split(rotation, 0).mT @ (placed - split(origin, 0))
         lengths = (local.square().sum(1) + 1e-8).sqrt()
-        parts = (attended.transpose(0, 1), local, lengths, attention.transpose(0, 1) @ pair)
+        parts = (attended.transpose(0, 1), local, lengths, torch.cat(of_pair))
         return self.shards.gather(self.output(torch.cat([part.flatten(1) for part in parts], -1)), 0, n)

@@ -5,8 +5,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from foldspeed.config import StructureConfig
-from foldspeed.model.point_attention import PointAttention
+from foldspeed.model.point_attention import Band, PointAttention
 from foldspeed.nn import Linear
+from foldspeed.nn.bands import bands
 from foldspeed.nn.dropout import dropout_scale, seeds
 from foldspeed.protein.atoms import atom14_to_atom37
 from foldspeed.protein.frames import Frames, quaternion_product
@@ -61,13 +62,20 @@ class StructureModule(nn.Module):
         def drop(x: Tensor, layer: int, place: int) -> Tensor:
             return x if dropout is None else x * dropout[layer, place]
 
-        initial, pair = self.single_norm(single), self.pair_norm(pair).contiguous()
-        single, bias = self.initial(initial), self.attention.bias(pair, mask)
+        def band(rows: slice) -> Band:
+            return self.attention.band(rows, self.pair_norm(pair[rows].to(mask.dtype)), mask)
+
+        # A pair of several bands is normed again in each layer, which spares a copy of it in float32.
+        parts = bands(len(pair), pair.shape[1:].numel(), pair.device)
+        whole = [band(parts[0])] if len(parts) == 1 else None
+        initial = self.single_norm(single)
+        single = self.initial(initial)
         quaternion = F.pad(single.new_ones(len(single), 1), (0, 3))
         frames = Frames.from_quaternion(quaternion, single.new_zeros(len(single), 3))
         layers = []
         for layer in range(c.layers):
-            single = self.attention_norm(drop(single + self.attention(single, pair, bias, frames), layer, 0))
+            update = self.attention(single, whole or map(band, parts), frames)
+            single = self.attention_norm(drop(single + update, layer, 0))
             single = self.transition_norm(drop(single + self.transition(single), layer, 1))
             turn, shift = self.backbone_update(single).chunk(2, -1)
             quaternion = F.normalize(quaternion_product(quaternion, F.pad(turn, (1, 0), value=1.0)), dim=-1)

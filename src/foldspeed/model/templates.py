@@ -7,6 +7,7 @@ from foldspeed.config import Config, TemplateConfig
 from foldspeed.features import Batch
 from foldspeed.model.embedders import distance_bins, one_hot
 from foldspeed.nn import Layer, Linear, PairStack
+from foldspeed.nn.bands import by_bands, rewritten
 from foldspeed.nn.dropout import seeds
 from foldspeed.protein.groups import torsion_angles
 from foldspeed.protein.residues import ALPHABET, ATOM_INDEX
@@ -33,30 +34,43 @@ class TemplateEmbedder(Layer):
     def forward(
         self, batch: Batch, pair: Tensor, pair_mask: Tensor, seed: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """-> the update to pair [rows, n, c], rows for the MSA [t, n, c], and their mask [t, n]."""
-        present = batch["template_mask"] > 0
-        embedded = [
-            self.stack(self.features(self._pair_features(batch, t)), pair_mask, own_seed, inplace=True)
-            for t, own_seed in enumerate(seeds(seed, len(present), self.training, pair.device))
-        ]
-        return self._attend(pair, torch.stack(embedded, -2), present), *self._msa_rows(batch)
+        """-> the new pair [rows, n, c], rows for the MSA [t, n, c], and their mask [t, n].
 
-    def _pair_features(self, batch: Batch, t: int) -> Tensor:
+        With gradients off, it overwrites the pair.
+        """
+        present, (count, n, _) = batch["template_mask"] > 0, pair.shape
+
+        def embedded(t: int, seed: Tensor | None) -> Tensor:
+            def first(rows: slice) -> Tensor:
+                return self.features(self._pair_features(batch, t, rows))
+
+            return self.stack(by_bands(first, count, n * _PAIR_FEATURES, pair.device), pair_mask, seed, inplace=True)
+
+        templates = [embedded(*each) for each in enumerate(seeds(seed, len(present), self.training, pair.device))]
+
+        def updated(rows: slice) -> Tensor:
+            return pair[rows] + self._attend(pair[rows], torch.stack([x[rows] for x in templates], -2), present)
+
+        return rewritten(pair, updated, n * len(present) * self.key.out_features), *self._msa_rows(batch)
+
+    def _pair_features(self, batch: Batch, t: int, rows: slice) -> Tensor:
+        def own(x: Tensor) -> Tensor:
+            return self.shards.split(x, 0)[rows]
+
         def pairs(mask: Tensor) -> Tensor:
-            return (self.shards.split(mask, 0)[:, None] * mask)[..., None]
+            return (own(mask)[:, None] * mask)[..., None]
 
         beta = batch["template_pseudo_beta"][t]
-        bins = distance_bins(self.shards.split(beta, 0), beta, *_BINS)
+        bins = distance_bins(own(beta), beta, *_BINS)
         types = one_hot(batch["template_aatype"][t], len(ALPHABET), beta.dtype)
         has_frames = pairs(batch["template_all_atom_mask"][t][:, _BACKBONE].prod(-1))
+        unit_vectors = bins.new_zeros(*bins.shape[:2], 3)  # The monomer models were trained without the paper's.
         features = [
             bins,
             pairs(batch["template_pseudo_beta_mask"][t]),
             types.expand(len(bins), -1, -1),
-            self.shards.split(types, 0)[:, None].expand(-1, len(types), -1),
-            bins.new_zeros(
-                *bins.shape[:2], 3
-            ),  # The paper's unit vectors, which the monomer models were trained without.
+            own(types)[:, None].expand(-1, len(types), -1),
+            unit_vectors,
             has_frames,
         ]
         return torch.cat(features, -1).mul_(has_frames)

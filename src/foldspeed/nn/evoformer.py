@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from foldspeed.config import MSAConfig, PairConfig, TemplateConfig
+from foldspeed.nn.bands import rewritten
 from foldspeed.nn.base import Layer
 from foldspeed.nn.dropout import dropout_scale, seeds
 from foldspeed.nn.layers import (
@@ -154,4 +155,4 @@ class PairStack(_Stack):
         owned = self.owns_outputs()
         for block, own_seed in zip(self.blocks, seeds(seed, len(self.blocks), self.training, pair.device), strict=True):
             pair, inplace = self.run(block, pair, mask, own_seed, inplace and owned), True
-        return self.norm(pair)
+        return rewritten(pair, lambda rows: self.norm(pair[rows])) if inplace and owned else self.norm(pair)

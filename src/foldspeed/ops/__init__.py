@@ -13,6 +13,7 @@ from foldspeed.ops.backends import BACKENDS, Choice, choose
 from foldspeed.ops.dispatch import Ops, attention
 from foldspeed.ops.precision import autocast, dtype_for
 from foldspeed.ops.shards import WHOLE, Shards
+from foldspeed.ops.tiled import rows_per_tile
 
 __all__ = [
     "BACKENDS",
@@ -31,4 +32,5 @@ __all__ = [
     "autocast",
     "choose",
     "dtype_for",
+    "rows_per_tile",
 ]

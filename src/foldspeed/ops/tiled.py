@@ -28,6 +28,11 @@ DEVICE_TILE = 2**26
 _Weights = TypeVar("_Weights", PairBiasWeights, AttentionWeights, TriangleWeights, OuterWeights, TransitionWeights)
 
 
+def rows_per_tile(per_row: int, device: torch.device) -> int:
+    """How many rows to take at a time, if each needs so many elements in a temporary."""
+    return max(1, (CPU_TILE if device.type == "cpu" else DEVICE_TILE) // max(1, per_row))
+
+
 def _recomputed(function: Callable[..., Tensor], *arguments: object) -> Tensor:
     if not torch.is_grad_enabled():
         return function(*arguments)
@@ -61,8 +66,7 @@ def _by_rows(
     """
     first, dim = inputs[0]
     assert first is not None
-    rows, budget = first.shape[dim], CPU_TILE if first.device.type == "cpu" else DEVICE_TILE
-    step = max(1, budget // max(1, per_row * prod(first.shape[:dim])))
+    rows, step = first.shape[dim], rows_per_tile(per_row * prod(first.shape[:dim]), first.device)
     count = max(1, -(-rows // step))
 
     base, scale = (None, None) if residual is None else (residual.base, residual.scale)

@@ -38,7 +38,7 @@ def fold(
     features = model.config.features
     batch = prediction_features(unique_rows(alignment), features, templates=templates, seed=seed, recycles=recycles)
     with torch.no_grad(), autocast(dtype):
-        out = model(batch)
+        out = model(batch, logits=False)
     return Prediction(
         Chain(
             decode(alignment.rows[0]),
