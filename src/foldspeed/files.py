@@ -38,6 +38,12 @@ def write_text(path: str | os.PathLike[str], text: str) -> None:
         partial.write_text(text, encoding="utf-8", newline="\n")
 
 
+def check_writable(path: Path) -> None:
+    """Raise before the work, and not after it, if this file cannot be written."""
+    if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+        raise InputError(path, "This cannot be written. Name a file in a folder that exists and is yours.")
+
+
 def digest(path: Path) -> str:
     """Tells a later run whether it has been given the same file."""
     with path.open("rb") as file:

@@ -8,8 +8,10 @@ import typer
 
 import foldspeed
 from foldspeed.cli import display
-from foldspeed.cli.allocator import keep_freed_memory
 from foldspeed.config import PRESETS
+from foldspeed.errors import FoldspeedError, SettingError
+from foldspeed.files import check_writable, write_text
+from foldspeed.memory import spare_page_faults
 
 app = typer.Typer(
     help="Train AlphaFold 2 and predict protein structures, through fused kernels.",
@@ -131,6 +133,81 @@ def check(
     raise typer.Exit(1 if found.problems else 0)
 
 
+def _listed(text: str | None) -> list[str]:
+    return (text or "").replace(",", " ").split()
+
+
+def _numbers(text: str | None, flag: str) -> list[int]:
+    try:
+        return [int(item) for item in _listed(text)]
+    except ValueError:
+        raise SettingError(f"{flag} is {text!r}. Give whole numbers, with commas between them.") from None
+
+
+@app.command()
+def bench(
+    subjects: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[WHAT]...", help="ops, block, model, all, or an op's name. By default ops and block."),
+    ] = None,
+    residues: Annotated[str, typer.Option(help="One length or several: 128,256,512.")] = "256",
+    sequences: Annotated[int, typer.Option(help="Rows of the MSA.")] = 128,
+    mode: Annotated[str | None, typer.Option(help="forward or training. By default both.")] = None,
+    precision: Annotated[
+        str | None, typer.Option(help="fp32, bf16 or both. By default bf16 too if it is fast.")
+    ] = None,
+    threads: Annotated[str | None, typer.Option(help="One count or several. By default torch's own.")] = None,
+    backend: Annotated[str, typer.Option(help=f"The one to measure: {_BACKENDS}")] = "auto",
+    against: Annotated[
+        str | None,
+        typer.Option(
+            help="Any of openfold, openfold-eager, openfold-chunked, openfold-compiled, reference and tiled; or none. "
+            "By default openfold if it is installed, or else reference."
+        ),
+    ] = None,
+    preset: Annotated[
+        str, typer.Option(help="Gives the widths, the extra rows and the templates.")
+    ] = "initial_training",
+    repeats: Annotated[int, typer.Option(help="Runs of each side, of which the best counts.")] = 3,
+    error: Annotated[bool, typer.Option(help="Compare each side's results with float64.")] = True,
+    json_file: Annotated[Path | None, typer.Option("--json", help="Write every figure to this file.")] = None,
+    plot: Annotated[Path | None, typer.Option(help="Draw time and memory against length: .png, .svg or .pdf.")] = None,
+) -> None:
+    """Measure time, peak memory and error on this machine, beside OpenFold or plain PyTorch."""
+    from foldspeed import bench, report
+
+    with display.reporting():
+        if plot:
+            report.check_picture(plot)
+        for path in filter(None, (json_file, plot)):
+            check_writable(path)
+        plan = bench.plan(
+            subjects or (),
+            residues=_numbers(residues, "--residues") or [256],
+            sequences=sequences,
+            modes=_listed(mode),
+            precisions=["fp32", "bf16"] if precision == "both" else _listed(precision),
+            threads=_numbers(threads, "--threads"),
+            backend=backend,
+            against=_listed(against),
+            preset=preset,
+        )
+        so_far = bench.Report(plan.machine, plan.notes, [])
+
+        def on_case(results: list[bench.Result]) -> None:
+            display.show_results(results)
+            so_far.results += results
+            if json_file:  # After every case, so that a run that is stopped loses little.
+                write_text(json_file, json.dumps(so_far.to_json(), indent=1) + "\n")
+
+        display.show_machine(plan.machine, plan.notes)
+        found = bench.run(plan, repeats=repeats, errors=error, on_case=on_case)
+        if plot:
+            report.plot_scaling(found.to_json()["results"], plot)
+        if failed := [x for x in found.results if x.failure and x.side.ours]:
+            raise FoldspeedError(f"{failed[0].case.subject} failed on {failed[0].side.name}: {failed[0].failure}.")
+
+
 def main() -> None:
-    keep_freed_memory()
+    spare_page_faults()
     app(prog_name="foldspeed")

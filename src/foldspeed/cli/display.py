@@ -16,6 +16,7 @@ from rich.table import Table
 from foldspeed.errors import FoldspeedError, SettingError
 
 if TYPE_CHECKING:
+    from foldspeed.bench import Result
     from foldspeed.data import Survey
 
 _OUT, _ERR = (Console(stderr=stderr, markup=False, emoji=False, highlight=False) for stderr in (False, True))
@@ -122,3 +123,35 @@ def show_survey(found: "Survey", only_remarks: bool) -> None:
         _remark(f"Problem: {problem}", "red")
     if not (only_remarks or found.problems):
         say("No problems.")
+
+
+def show_machine(machine: dict[str, str], notes: list[str]) -> None:
+    say("; ".join(f"{name}: {value}" for name, value in machine.items()))
+    for note in notes:
+        say(note)
+
+
+def show_results(results: list["Result"]) -> None:
+    """The sides of one case."""
+
+    def cell(value: float | None, layout: str, unit: float = 1) -> str:
+        return "" if value is None else layout.format(value / unit)
+
+    case, rate = results[0].case, max(x.matmul_rate or 0 for x in results)
+    title = f"{case.subject}, {case.mode}, {case.precision}, {case.sequences} × {case.residues}"
+    smaller = {x.error_residues for x in results} - {None, case.residues}
+    say(f"\n{title}. Matmul: {rate / 1e9:.0f} GFLOP/s.{''.join(f' Errors at {n} residues.' for n in smaller)}")
+    _table(
+        ["Side", "Threads", "Seconds", "Speed-up", "Of matmul", "Peak MB", "Error"],
+        [
+            [
+                *(x.side.name, x.side.threads, cell(x.seconds, "{:.4g}"), cell(x.speedup, "{:.2f}×")),
+                *(cell(x.share, "{:.0%}"), cell(x.peak_bytes, "{:.0f}", 1e6), cell(x.error, "{:.1e}")),
+            ]
+            for x in results
+            if not x.failure
+        ],
+    )
+    for x in results:
+        if x.failure:
+            say(f"{x.side.name} did not run: {x.failure}")

@@ -1,0 +1,105 @@
+"""From what the user asked for to the cases, and the sides of each."""
+
+import itertools
+import platform
+import re
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+import foldspeed
+from foldspeed import config
+from foldspeed.bench import peer
+from foldspeed.bench.records import OPS, Case, Side
+from foldspeed.errors import SettingError
+from foldspeed.ops import choose, dtype_for
+
+_GROUPS = {"ops": OPS, "all": (*OPS, "block", "model")}
+_CHUNKS = (4, 16, 64)
+_PEERS = {"openfold": ("eager", "chunked", "compiled")} | {
+    f"openfold-{x}": (x,) for x in ("eager", "chunked", "compiled")
+}
+
+
+class Plan(NamedTuple):
+    cases: dict[Case, list[Side]]
+    machine: dict[str, str]
+    notes: list[str]
+
+
+def plan(
+    subjects: Sequence[str] = (),
+    *,
+    residues: Sequence[int] = (256,),
+    sequences: int = 128,
+    modes: Sequence[str] = (),
+    precisions: Sequence[str] = (),
+    threads: Sequence[int] = (),
+    backend: str = "auto",
+    against: Sequence[str] = (),
+    preset: str = "initial_training",
+) -> Plan:
+    """What is left out is as in `foldspeed bench --help`."""
+    notes = []
+    if not precisions:
+        precisions = ("fp32", "bf16") if dtype_for("auto", backend) == torch.bfloat16 else ("fp32",)
+        if "bf16" not in precisions:
+            notes.append("bf16 is left out, as it is no faster here. --precision bf16 measures it all the same.")
+    if not against:
+        against = ("openfold" if peer.version() else "reference",)
+        if not peer.version():
+            notes.append(f"OpenFold is not installed, so the baseline is `reference`. To install it: {peer.INSTALL}")
+    elif set(against) & set(_PEERS) and not peer.version():
+        raise SettingError(f"OpenFold is not installed. Run: {peer.INSTALL}")
+
+    _check_names("subject", subjects, ("block", "model", *_GROUPS, *OPS))
+    _check_names("mode", modes, ("forward", "training"))
+    _check_names("precision", precisions, ("fp32", "bf16"))
+    _check_names("baseline", against, (*_PEERS, "reference", "tiled", "none"))
+    for name, values in (("residues", residues), ("sequences", [sequences]), ("threads", threads)):
+        if min(values, default=1) < 1:
+            raise SettingError(f"The number of {name} cannot be {min(values)}. Give 1 or more.")
+    config.preset(preset)
+
+    names = [name for given in subjects or ("ops", "block") for name in _GROUPS.get(given, (given,))]
+    counts = list(dict.fromkeys(threads)) or [torch.get_num_threads()]
+    choices = {precision: choose(backend, "cpu", dtype_for(precision)) for precision in precisions}
+    cases = {}
+    for subject, mode, n, precision in itertools.product(names, modes or ("forward", "training"), residues, precisions):
+        case = Case(subject, mode, precision, n, sequences, preset)
+        ours = [Side(choices[precision].backend, count, ours=True) for count in counts]
+        cases[case] = [*ours, *dict.fromkeys(side for name in against for side in _baselines(name, case, max(counts)))]
+    if set(against) & set(_PEERS) and set(names) != {"block"}:
+        notes.append("OpenFold is the baseline of the block. That of the rest is `reference`: plain PyTorch.")
+    machine = {"cpu": _cpu(), "system": f"{platform.system()} {platform.machine()}", "torch": str(torch.__version__)}
+    machine |= {"foldspeed": foldspeed.__version__} | {name: str(choice) for name, choice in choices.items()}
+    return Plan(cases, machine | ({"openfold3": version} if (version := peer.version()) else {}), notes)
+
+
+def _check_names(kind: str, given: Iterable[str], known: Sequence[str]) -> None:
+    for name in given:
+        if name not in known:
+            raise SettingError(f"There is no {kind} {name!r}. Choose from: {', '.join(known)}.")
+
+
+def _baselines(name: str, case: Case, threads: int) -> list[Side]:
+    if name not in _PEERS:
+        return [] if name == "none" else [Side(name, threads)]
+    if case.subject != "block":
+        return [Side("reference", threads)]
+    settings = {
+        "eager": [Side("openfold", threads)],
+        "chunked": [Side("openfold", threads, chunk) for chunk in _CHUNKS],
+        "compiled": [Side("openfold", threads, compiled=True)],
+    }
+    return [side for setting in _PEERS[name] for side in settings[setting]]
+
+
+def _cpu() -> str:
+    with suppress(OSError):
+        if found := re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.M):
+            return found[1]
+    return platform.processor() or platform.machine()

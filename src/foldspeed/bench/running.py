@@ -1,0 +1,152 @@
+"""Each side of a case gets a fresh process, and they take turns, so that a slow spell of the machine falls on all."""
+
+import itertools
+import multiprocessing
+import signal
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from foldspeed.bench import worker
+from foldspeed.bench.arithmetic import flop
+from foldspeed.bench.plan import Plan
+from foldspeed.bench.records import Case, Report, Result, Side
+from foldspeed.errors import FoldspeedError, SettingError, is_out_of_memory
+
+# float64 is slow and large, so past these sizes the error comes from a smaller case: (residues, sequences).
+_LARGEST_TRUTH, _LARGEST_TRUTH_OF_MODEL = (256, 128), (24, 16)
+
+
+class _Failure(FoldspeedError):
+    """Of a call in another process."""
+
+
+def run(
+    plan: Plan, *, repeats: int = 3, errors: bool = True, on_case: Callable[[list[Result]], None] | None = None
+) -> Report:
+    """Measure every case. A side that fails has the reason in its result, and the others go on.
+
+    It starts processes, so a script must call it under `if __name__ == "__main__":`.
+    """
+    if repeats < 1:
+        raise SettingError(f"The number of repeats cannot be {repeats}. Give 1 or more.")
+    report = Report(plan.machine, plan.notes, [])
+    threads = max((side.threads for sides in plan.cases.values() for side in sides), default=1)
+    # One truth serves a case in every precision, so those come together.
+    for checked, cases in itertools.groupby(plan.cases, _checked):
+        with tempfile.TemporaryDirectory(prefix="foldspeed-bench-") as folder:
+            truth = _written_truth(checked, Path(folder, "truth.pt"), threads) if errors else None
+            for case in cases:
+                report.results += (results := _measure(case, plan.cases[case], repeats, truth))
+                if on_case:
+                    on_case(results)
+    return report
+
+
+def _checked(case: Case) -> Case:
+    residues, sequences = _LARGEST_TRUTH_OF_MODEL if case.subject == "model" else _LARGEST_TRUTH
+    return replace(case, precision="", residues=min(case.residues, residues), sequences=min(case.sequences, sequences))
+
+
+def _written_truth(case: Case, path: Path, threads: int) -> Path:
+    try:
+        with _process(threads) as call:
+            call(worker.write_truth, case, path)
+    except _Failure as failure:
+        raise FoldspeedError(f"{case.subject} in float64: {failure}. --no-error leaves that out.") from None
+    return path
+
+
+def _measure(case: Case, sides: list[Side], repeats: int, truth: Path | None) -> list[Result]:
+    results = [Result(case, side, flop=flop(case, side.runner in ("native", "tiled"))) for side in sides]
+    checked = replace(_checked(case), precision=case.precision)
+    with ExitStack() as stack:
+        calls = {side: stack.enter_context(_process(side.threads)) for side in sides}
+        meters = {count: stack.enter_context(_process(count)) for count in {side.threads for side in sides}}
+        rates: dict[int, float] = {}
+
+        def turns(step: Callable[[Result, Callable[..., Any]], None]) -> None:
+            for result in (result for result in results if not result.failure):
+                try:
+                    step(result, calls[result.side])
+                except _Failure as failure:
+                    result.failure = str(failure)
+
+        def load(result: Result, call: Callable[..., Any]) -> None:
+            result.input_bytes = call(worker.load, case, result.side)
+
+        def time(result: Result, call: Callable[..., Any]) -> None:
+            if result.times:
+                return result.times.append(call(worker.run))
+            seconds, result.peak_bytes, result.error = call(worker.first_run, truth if checked == case else None)
+            return result.times.append(seconds)
+
+        def check(result: Result, call: Callable[..., Any]) -> None:
+            if checked != case:
+                result.error = call(worker.error, checked, result.side, truth)
+            result.error_residues = checked.residues
+
+        turns(load)
+        for done in range(repeats + 1):
+            for count, meter in meters.items():
+                rates[count] = max(rates.get(count, 0), meter(worker.matmul_rate, case.precision))
+            if done < repeats:
+                turns(time)
+        if truth:
+            turns(check)
+
+    for result in results:
+        result.matmul_rate, side = rates[result.side.threads], result.side
+        others = [x.seconds for x in results if x.seconds and not x.side.ours and x.side.threads == side.threads]
+        if side.ours and result.seconds and others:
+            result.speedup = min(others) / result.seconds
+    return results
+
+
+@contextmanager
+def _process(threads: int) -> Iterator[Callable[..., Any]]:
+    """Gives `call(function, *arguments)`, which runs there."""
+    context: Any = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__])  # Then torch is imported once, and not by every process.
+    near, far = context.Pipe()
+    process = context.Process(target=_serve, args=(far,))
+    process.start()
+    far.close()
+
+    def call(function: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            near.send((function, arguments))
+            answer = near.recv()
+        except (EOFError, OSError):
+            process.join()
+            raise _Failure(f"its process died, with status {process.exitcode}") from None
+        if isinstance(answer, _Failure):
+            raise answer
+        return answer
+
+    try:
+        call(worker.begin, threads)
+        yield call
+    finally:
+        process.kill()
+        process.join()
+        near.close()
+
+
+def _serve(connection: Connection) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent gets it too, and ends this process.
+    while True:
+        try:
+            function, arguments = connection.recv()
+        except EOFError:
+            return
+        try:
+            answer = function(*arguments)
+        except Exception as error:
+            reason = f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')}"
+            answer = _Failure("out of memory" if is_out_of_memory(error) else reason)
+        connection.send(answer)
