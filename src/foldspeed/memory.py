@@ -30,10 +30,15 @@ def spare_page_faults() -> None:
     """
     if sys.platform == "linux":
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    keep_freed(True)
+
+
+def keep_freed(keep: bool) -> None:
+    """Whether freed tensors stay with the process. If none does, its size is that of the tensors that are alive."""
     if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ):
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_TRIM_THRESHOLD, 2**29)
-        mallopt(_MMAP_THRESHOLD, 2**25)
+        mallopt(_TRIM_THRESHOLD, 2**29 if keep else 2**20)
+        mallopt(_MMAP_THRESHOLD, 2**25 if keep else 2**18)
 
 
 def release_freed() -> None:

@@ -28,6 +28,7 @@ class Plan(NamedTuple):
     cases: dict[Case, list[Side]]
     machine: dict[str, str]
     notes: list[str]
+    stock_allocator: bool
 
 
 def plan(
@@ -41,6 +42,7 @@ def plan(
     backend: str = "auto",
     against: Sequence[str] = (),
     preset: str = "initial_training",
+    stock_allocator: bool = False,
 ) -> Plan:
     """What is left out is as in `foldspeed bench --help`."""
     notes = []
@@ -76,7 +78,9 @@ def plan(
         notes.append("OpenFold is the baseline of the block. That of the rest is `reference`: plain PyTorch.")
     machine = {"cpu": _cpu(), "system": f"{platform.system()} {platform.machine()}", "torch": str(torch.__version__)}
     machine |= {"foldspeed": foldspeed.__version__} | {name: str(choice) for name, choice in choices.items()}
-    return Plan(cases, machine | ({"openfold3": version} if (version := peer.version()) else {}), notes)
+    machine |= {"allocator": "stock" if stock_allocator else "tuned"}
+    machine |= {"openfold3": version} if (version := peer.version()) else {}
+    return Plan(cases, machine, notes, stock_allocator)
 
 
 def _check_names(kind: str, given: Iterable[str], known: Sequence[str]) -> None:

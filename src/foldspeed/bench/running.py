@@ -11,10 +11,11 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+from foldspeed import memory
 from foldspeed.bench import worker
 from foldspeed.bench.arithmetic import flop
 from foldspeed.bench.plan import Plan
-from foldspeed.bench.records import Case, Report, Result, Side
+from foldspeed.bench.records import Case, Report, Result
 from foldspeed.errors import FoldspeedError, SettingError, is_out_of_memory
 
 # float64 is slow and large, so past these sizes the error comes from a smaller case: (residues, sequences).
@@ -41,7 +42,7 @@ def run(
         with tempfile.TemporaryDirectory(prefix="foldspeed-bench-") as folder:
             truth = _written_truth(checked, Path(folder, "truth.pt"), threads) if errors else None
             for case in cases:
-                report.results += (results := _measure(case, plan.cases[case], repeats, truth))
+                report.results += (results := _measure(plan, case, repeats, truth))
                 if on_case:
                     on_case(results)
     return report
@@ -61,7 +62,9 @@ def _written_truth(case: Case, path: Path, threads: int) -> Path:
     return path
 
 
-def _measure(case: Case, sides: list[Side], repeats: int, truth: Path | None) -> list[Result]:
+def _measure(plan: Plan, case: Case, repeats: int, truth: Path | None) -> list[Result]:
+    """The first run gives the memory and the error. The model takes so long that it counts as a timed run too."""
+    sides, tuned, weighed_apart = plan.cases[case], not plan.stock_allocator, case.subject != "model"
     results = [Result(case, side, flop=flop(case, side.runner in ("native", "tiled"))) for side in sides]
     checked = replace(_checked(case), precision=case.precision)
     with ExitStack() as stack:
@@ -76,14 +79,21 @@ def _measure(case: Case, sides: list[Side], repeats: int, truth: Path | None) ->
                 except _Failure as failure:
                     result.failure = str(failure)
 
+        def weigh(result: Result, call: Callable[..., Any]) -> float:
+            seconds, result.peak_bytes, result.error = call(worker.first_run, truth if checked == case else None)
+            return seconds
+
         def load(result: Result, call: Callable[..., Any]) -> None:
+            if tuned:
+                call(memory.keep_freed, not weighed_apart)
             result.input_bytes = call(worker.load, case, result.side)
+            if weighed_apart:
+                weigh(result, call)
+            if tuned:
+                call(memory.keep_freed, True)
 
         def time(result: Result, call: Callable[..., Any]) -> None:
-            if result.times:
-                return result.times.append(call(worker.run))
-            seconds, result.peak_bytes, result.error = call(worker.first_run, truth if checked == case else None)
-            return result.times.append(seconds)
+            result.times.append(weigh(result, call) if result.peak_bytes is None else call(worker.run))
 
         def check(result: Result, call: Callable[..., Any]) -> None:
             if checked != case:

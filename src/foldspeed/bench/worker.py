@@ -23,7 +23,6 @@ _subject: list[subjects.Subject] = []  # A process has one, which lasts from cal
 
 
 def begin(threads: int) -> None:
-    memory.spare_page_faults()
     torch.set_num_threads(threads)
     warnings.showwarning = lambda *_, **__: None  # The peer's are not the user's to mend, and `plan` has given ours.
     if sys.platform == "linux" and (room := memory.available()) < 2**62:
@@ -79,15 +78,15 @@ def matmul_rate(precision: str) -> float:
     native = choose("auto", "cpu", dtype)
     products: list[tuple[Callable[..., object], tuple[int, ...]]] = []
     if native.backend == "native":
-        products.append((lambda *x: library.build_for(dtype).call("bmm", False, *x), (4 * threads, 512, 512)))
+        products.append((lambda *x: library.build_for(dtype).call("bmm", False, *x), (threads, 1536, 1024, 512)))
     # Without the instructions, torch takes minutes over a large product in bfloat16.
     if dtype == torch.float32 or native.detail.endswith("bf16") or not products:
-        products.append((lambda a, b, out: torch.mm(a, b, out=out), (1024 * round(threads ** (1 / 3) + 0.5),) * 2))
+        size = 1024 * round(threads ** (1 / 3) + 0.4)
+        products.append((lambda a, b, out: torch.mm(a[0], b[0], out=out[0]), (1, size, size, size)))
     rates = []
-    for multiply, shape in products:
-        tensors = torch.randn(3, *shape).to(dtype).unbind()
-        best = min(_seconds(multiply, *tensors) for _ in range(6))
-        rates.append(2 * tensors[0].numel() * shape[-1] / best)
+    for multiply, (batch, m, k, n) in products:
+        tensors = [torch.randn(batch, *shape).to(dtype) for shape in ((m, k), (k, n), (m, n))]
+        rates += [2 * batch * m * k * n / _seconds(multiply, *tensors) for _ in range(6)]
     return max(rates)
 
 

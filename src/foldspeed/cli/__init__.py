@@ -60,6 +60,7 @@ def train(
     backend: Annotated[str | None, typer.Option(help=_BACKENDS)] = None,
 ) -> None:
     """Train or fine-tune a model. Run it again on the same OUT to resume."""
+    spare_page_faults()
     with display.reporting(), display.Bar("Training") as bar:
 
         def on_step(record: dict[str, Any]) -> None:
@@ -99,6 +100,7 @@ def predict(
     backend: Annotated[str, typer.Option(help=_BACKENDS)] = "auto",
 ) -> None:
     """Predict structures: a PDB file with pLDDT as the B-factor, and scores in JSON, for each job."""
+    spare_page_faults()
     with display.reporting(), display.Bar("Predicting") as bar:
         foldspeed.predict(
             input,
@@ -170,10 +172,16 @@ def bench(
     ] = "initial_training",
     repeats: Annotated[int, typer.Option(help="Runs of each side, of which the best counts.")] = 3,
     error: Annotated[bool, typer.Option(help="Compare each side's results with float64.")] = True,
+    stock_allocator: Annotated[
+        bool,
+        typer.Option("--stock-allocator", help="Leave memory settings as Python has them, not as our commands do."),
+    ] = False,
     json_file: Annotated[Path | None, typer.Option("--json", help="Write every figure to this file.")] = None,
     plot: Annotated[Path | None, typer.Option(help="Draw time and memory against length: .png, .svg or .pdf.")] = None,
 ) -> None:
     """Measure time, peak memory and error on this machine, beside OpenFold or plain PyTorch."""
+    if not stock_allocator:
+        spare_page_faults()
     from foldspeed import bench, report
 
     with display.reporting():
@@ -191,6 +199,7 @@ def bench(
             backend=backend,
             against=_listed(against),
             preset=preset,
+            stock_allocator=stock_allocator,
         )
         so_far = bench.Report(plan.machine, plan.notes, [])
 
@@ -209,5 +218,4 @@ def bench(
 
 
 def main() -> None:
-    spare_page_faults()
     app(prog_name="foldspeed")
