@@ -1,11 +1,15 @@
 #include "softmax.h"
 
+#include "../gemm/computed.h"
+
 namespace fs {
 
 namespace {
 
 // What replaces a masked score. It is finite, so that a fully masked row averages v.
 constexpr float kMasked = -1e30f;
+
+FS_INLINE Vec finite(Vec score) { return -max(splat(kMasked), -max(splat(kMasked), score)); }
 
 // Calls body(count of vectors as a constant, first column) over the columns of some scores. Several vectors go down
 // the keys together, so that no running sum waits on itself.
@@ -36,7 +40,7 @@ ScoreBias::ScoreBias(Team& team, const Variable& bias, Index heads, Index querie
       const Matrix to = values(head, block);
       if (some.count < kQueryBlock) fill(to, 0);
       from.read_block(head, some, {0, keys_}, to.columns({0, some.count}), true);
-      each_vector(to, [&](Index key, auto v) { v.set(to[key], max(splat(kMasked), v.get(to[key]) * kLog2E)); });
+      each_vector(to, [&](Index key, auto v) { v.set(to[key], finite(v.get(to[key]) * kLog2E)); });
     });
   }
 }
@@ -83,7 +87,7 @@ Matrix Softmax::turned(Matrix m, float factor) {
   return to;
 }
 
-Matrix Softmax::weights(Range queries) {
+Matrix Softmax::scores(Range queries) {
   const Matrix q = turned(in_.q.slice(queries), scale_ * kLog2E), scores = scores_.columns({0, q.cols});
   gemm(keys_, q, scores, onto(bias_.values(head_, queries.first / kQueryBlock)));
   for (Index key = 0; offsets_ && key < scores.rows; ++key) {
@@ -91,31 +95,42 @@ Matrix Softmax::weights(Range queries) {
     if (offset == -kInfinity) {
       fill(scores.slice({key, 1}), kMasked);
     } else if (offset != 0) {
-      each_vector(scores.cols, [&](auto v) { v.set(scores[key], max(splat(kMasked), v.get(scores[key]) + offset)); });
+      each_vector(scores.cols, [&](auto v) { v.set(scores[key], finite(v.get(scores[key]) + offset)); });
     }
   }
+  return scores;
+}
+
+template <bool Backward, class Weights>
+FS_NOINLINE void Softmax::exponentiate(Matrix scores, Weights& weights, Matrix d_weights) {
   each_strip(scores.cols, [&](auto vectors, Index at) {
-    Vec most[vectors()], total[vectors()] = {};
+    constexpr int kVectors = decltype(vectors)::value;
+    Vec most[kVectors], total[kVectors] = {}, along[kVectors] = {};
     FS_EACH_OF(vectors, v) most[v] = splat(kMasked);
     for (Index key = 0; key < scores.rows; ++key)
       FS_EACH_OF(vectors, v) most[v] = max(most[v], load(scores[key] + at + v * kLanes));
     FS_EACH_OF(vectors, v) store(largest_ + at + v * kLanes, most[v]);
     // Keys are summed in runs, which loses less to rounding.
     for (Index first = 0; first < scores.rows; first += 64) {
-      Vec run[vectors()] = {};
-      for (Index key = first, end = std::min(scores.rows, first + 64); key < end; ++key) {
-        FS_EACH_OF(vectors, v) {
-          float* score = scores[key] + at + v * kLanes;
-          const Vec weight = exp2(load(score) - load(largest_ + at + v * kLanes));
-          store(score, weight);
-          run[v] += weight;
-        }
-      }
+      Vec run[kVectors] = {};
+      const auto weight_of = [&](Index key, int v) __attribute__((always_inline)) {
+        const Index col = at + v * kLanes;
+        // With 16 registers there is no room for `most`.
+        const Vec weight = exp2(load(scores[key] + col) - (kLanes == 16 ? most[v] : load(largest_ + col)));
+        run[v] += weight;
+        if (Backward) along[v] += weight * load(d_weights[key] + col);
+        if (Backward && !kComputedInPlace) store(scores[key] + col, weight);
+        return weight;
+      };
+      weights.template fill<kVectors>({first, std::min<Index>(64, scores.rows - first)}, at, weight_of);
       FS_EACH_OF(vectors, v) total[v] += run[v];
     }
-    FS_EACH_OF(vectors, v) store(inverse_ + at + v * kLanes, scores.rows ? 1.f / total[v] : Vec{});
+    FS_EACH_OF(vectors, v) {
+      const Vec inverse = scores.rows ? 1.f / total[v] : Vec{};
+      store(inverse_ + at + v * kLanes, inverse);
+      store(mean_ + at + v * kLanes, along[v] * inverse);
+    }
   });
-  return scores;
 }
 
 void Softmax::write_output(const Right& weights, Matrix out) {
@@ -129,9 +144,11 @@ void Softmax::forward(Matrix out) {
   values_t_.pack(in_.v.t());
   for (Index first = 0; first < out.rows; first += kQueryBlock) {
     const Range queries{first, std::min(kQueryBlock, out.rows - first)};
-    const Matrix e = weights(queries);
+    const Matrix e = scores(queries);
     Scratch scratch;
-    write_output(Right(e, scratch), out.slice(queries));
+    Computed<false> weights(e, scratch);
+    exponentiate<false>(e, weights, {});
+    write_output(weights.right(), out.slice(queries));
   }
 }
 
@@ -148,33 +165,39 @@ void Softmax::backward(Matrix d_out, Matrix out, float* d_mask) {
   // The first block runs even with no queries, and so sets dk and dv.
   for (Index first = 0; first == 0 || first < in_.q.rows; first += kQueryBlock) {
     const Range queries{first, std::min(kQueryBlock, in_.q.rows - first)};
-    const Matrix e = weights(queries), d_scores = all_d_scores.columns({0, e.cols}), q = in_.q.slice(queries);
+    const Matrix e = scores(queries), d_scores = all_d_scores.columns({0, e.cols});
+    const Matrix q = in_.q.slice(queries), given = d_out.slice(queries);
+    gemm(values, turned(given, 1), d_scores);
+    {
+      Scratch scratch;
+      Computed<true> weights(e, scratch);
+      exponentiate<true>(e, weights, d_scores);
+      if (out) write_output(weights.right(), out.slice(queries));
+
+      // The weights stay unnormalised, and the narrow gradient is divided in their place.
+      const Matrix scaled = all_scaled.slice({0, q.rows});
+      each_vector(scaled, [&](Index i, auto v) { v.set(scaled[i], v.get(given[i]) * inverse_[i]); });
+      gemm(weights.left(q.rows), Right(scaled, scratch), dv, onto(dv, first > 0));
+    }
+
     Scratch scratch;
-    if (out) write_output(Right(e, scratch), out.slice(queries));
-
-    // The weights stay unnormalised, and the narrow gradient is divided in their place.
-    const Matrix scaled = all_scaled.slice({0, q.rows}), given = d_out.slice(queries);
-    each_vector(scaled, [&](Index i, auto v) { v.set(scaled[i], v.get(given[i]) * inverse_[i]); });
-    gemm(e.columns({0, q.rows}), Right(scaled, scratch), dv, onto(dv, first > 0));
-
-    // In a fully masked row every score was replaced, so none has a gradient.
-    for (Index i = 0; i < q.rows; ++i)
-      if (largest_[i] <= kMasked) fill(scaled.slice({i, 1}), 0);
-    gemm(values, turned(scaled, 1), d_scores);
+    Computed<true> gradient(d_scores, scratch);
     const Matrix d_bias = q.rows ? bias_.gradient(head_, first / kQueryBlock, task_) : Matrix{};
-    each_strip(e.cols, [&](auto vectors, Index at) {
-      Vec mean[vectors()] = {};
-      for (Index key = 0; key < keys; ++key)
-        FS_EACH_OF(vectors, v) mean[v] += load(e[key] + at + v * kLanes) * load(d_scores[key] + at + v * kLanes);
-      FS_EACH_OF(vectors, v) mean[v] *= load(inverse_ + at + v * kLanes);
-      for (Index key = 0; key < keys; ++key) {
-        FS_EACH_OF(vectors, v) {
-          const Index col = at + v * kLanes;
-          const Vec d_score = load(e[key] + col) * (load(d_scores[key] + col) - mean[v]);
-          store(d_scores[key] + col, d_score);
-          if (d_bias) store(d_bias[key] + col, load(d_bias[key] + col) + d_score);
-        }
+    each_strip(e.cols, [&, e, d_scores, d_bias](auto vectors, Index at) {
+      constexpr int kVectors = decltype(vectors)::value;
+      Vec mean[kVectors], factor[kVectors];
+      FS_EACH_OF(vectors, v) {
+        const Index col = at + v * kLanes;
+        // In a fully masked row every score was replaced, so none has a gradient.
+        mean[v] = load(mean_ + col), factor[v] = load(largest_ + col) <= kMasked ? Vec{} : load(inverse_ + col);
       }
+      gradient.template fill<kVectors>({0, keys}, at, [&](Index key, int v) __attribute__((always_inline)) {
+        const Index col = at + v * kLanes;
+        const Vec d_score = load(e[key] + col) * factor[v] * (load(d_scores[key] + col) - mean[v]);
+        if (d_bias) store(d_bias[key] + col, load(d_bias[key] + col) + d_score);
+        if (d_mask && !kComputedInPlace) store(d_scores[key] + col, d_score);
+        return d_score;
+      });
     });
     for (Index key = 0; d_mask && key < keys; ++key) {
       Vec total{};
@@ -182,9 +205,9 @@ void Softmax::backward(Matrix d_out, Matrix out, float* d_mask) {
       d_mask[key] += sum_of(total);
     }
 
-    gemm(d_scores.columns({0, q.rows}), Right(q, scratch), dk, onto(dk, first > 0));
+    gemm(gradient.left(q.rows), Right(q, scratch), dk, onto(dk, first > 0));
     const Matrix dq = narrow_.columns({0, e.cols});
-    gemm(keys_t, d_scores, dq);
+    gemm(keys_t, gradient.right(), dq);
     each_vector(dq, [&](Index i, auto v) { v.set(dq[i], v.get(dq[i]) * scale_); });
     copy(dq.columns({0, q.rows}).t(), q);
   }

@@ -56,8 +56,14 @@ class Softmax {
   void backward(Matrix d_out, Matrix out, float* d_mask = nullptr);
 
  private:
-  // 2^(score - the largest for that query), as [keys, queries padded to whole vectors]. It sets largest_ and inverse_.
-  Matrix weights(Range queries);
+  // In base 2 and masked, as [keys, queries padded to whole vectors].
+  Matrix scores(Range queries);
+
+  // Fills `weights` with 2^(score - the largest for that query), and sets largest_ and inverse_. Backward also sets
+  // mean_, the mean of `d_weights` under the softmax, and leaves the weights in `scores`.
+  template <bool Backward, class Weights>
+  void exponentiate(Matrix scores, Weights& weights, Matrix d_weights);
+
   void write_output(const Right& weights, Matrix out);
 
   // The transpose of some rows of m, times `factor`, with zeros up to whole vectors.
@@ -71,7 +77,7 @@ class Softmax {
   Left keys_, values_t_;
   Matrix scores_, narrow_;
   float* offsets_;  // Of each key, in base 2. Null if all are 0.
-  alignas(64) float largest_[kQueryBlock], inverse_[kQueryBlock];
+  alignas(64) float largest_[kQueryBlock], inverse_[kQueryBlock], mean_[kQueryBlock];
 };
 
 }  // namespace fs

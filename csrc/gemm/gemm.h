@@ -36,6 +36,8 @@ class Left {
 
  private:
   friend struct Multiply;
+  template <bool>
+  friend class Computed;
   Matrix room_;
   View words_{};
 };
@@ -54,6 +56,9 @@ class Right {
 
  private:
   friend struct Multiply;
+  template <bool>
+  friend class Computed;
+  explicit Right(View b) : unpacked_(b), words_(b.rows) {}
   View panel(Range cols) const;
 
   float* room_ = nullptr;

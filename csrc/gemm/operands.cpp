@@ -7,8 +7,6 @@ namespace fs {
 
 namespace {
 
-constexpr Index words_in(Index depth) { return round_up(ceil_div(depth, kPerWord), kWordStep); }
-
 // Makes words of neighbours in each row of `from`, which is stored by rows. Words past its end are zero.
 template <class T>
 void words_across(ViewOf<T> from, Matrix to) {
@@ -90,7 +88,7 @@ const Left& Left::pack(ViewOf<T> a) {
 Right::Right(Scratch& scratch, Index most_depth, Index most_cols)
     : room_(scratch.floats(words_in(most_depth) * round_up(most_cols, kLanes))) {}
 
-Right::Right(View b, Scratch& scratch) : unpacked_(b), words_(b.rows) {
+Right::Right(View b, Scratch& scratch) : Right(b) {
   if (kPerWord > 1 || !b.by_rows()) (*this = Right(scratch, b.rows, b.cols)).pack(b);
 }
 

@@ -67,3 +67,9 @@ FS_INLINE void finish_tile(const Strip& s, Index row, Vec (&sums)[Rows][Vectors]
 #else
 #include "tile_vector.h"
 #endif
+
+namespace fs {
+
+constexpr Index words_in(Index depth) { return round_up(ceil_div(depth, kPerWord), kWordStep); }
+
+}  // namespace fs

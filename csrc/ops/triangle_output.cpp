@@ -6,7 +6,7 @@ namespace fs::triangle_output {
 
 struct Arguments {
   Call call;
-  Variable x, product;  // The product's gradient may overwrite it.
+  Variable x, product;
   Affine norm, product_norm, output, gate;
   Variable out;
   Epilogue epilogue;

@@ -112,12 +112,17 @@ FS_INLINE Vec exp2_near_zero(Vec f) {
 }
 #endif
 
-// 2^x for x <= 127, within a relative kExpError. It is exactly 0 from -127 down, and a NaN stays one.
+// 2^x for x <= 127, within a relative kExpError. It is 0 or denormal from -127 down, and a NaN stays one.
 FS_INLINE Vec exp2(Vec x) {
+#if defined(__AVX512F__) && !defined(FS_EMULATED)
+  const Vec fraction = _mm512_reduce_ps(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+  return _mm512_scalef_ps(exp2_near_zero(fraction), x - fraction);
+#else
   constexpr float kRound = 12582912.f + 127.f;  // Adding it leaves round(x) + 127 in the lowest bits.
   x = max(splat(-127.f), x);
   const Vec rounded = x + kRound;
   return exp2_near_zero(x - (rounded - kRound)) * Vec(Bits(rounded) << 23);
+#endif
 }
 
 constexpr float kLog2E = 1.44269504089f;

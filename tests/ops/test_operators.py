@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from foldspeed.ops import Affine, Ops, TransitionWeights
+from foldspeed.ops import Affine, Ops, TransitionWeights, TriangleWeights
 from tests.support.op_cases import OPS, Case, Shape
 
 STRIDED = Shape(7, 9, strided=True, residual=True)
@@ -73,3 +73,11 @@ def test_weights_are_read_on_every_call():
 def test_kernels_leave_denormal_numbers_alone_afterwards():
     Case("transition", STRIDED).run("native", torch.float32)
     assert (torch.full((100_000,), 1e-39) * 2 > 0).all()
+
+
+def test_backward_can_run_twice_on_what_forward_kept():
+    layers = [Affine(torch.randn(*shape)) for shape in ((8,), *[(8, 8)] * 4, (8,), (8, 8), (8, 8))]
+    x = torch.randn(5, 5, 8, requires_grad=True)
+    total = Ops("native").triangle_multiplication(x, None, TriangleWeights(*layers)).square().sum()
+    first, second = (torch.autograd.grad(total, x, retain_graph=True)[0] for _ in range(2))
+    assert first.any() and torch.equal(first, second)

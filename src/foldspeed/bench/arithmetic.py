@@ -10,7 +10,7 @@ class Count(NamedTuple):
     """Multiply-adds going forward."""
 
     recomputed: int  # A fused op's backward needs these results, and has not kept them.
-    last: int = 0  # Nothing in backward reads what these give.
+    once: int  # Backward has what these give, or does not read it.
 
 
 def _attention(tokens: int, keys: int, width: int, hidden: int, bias: int = 0) -> Count:
@@ -27,7 +27,9 @@ def _counts(case: Case) -> dict[str, Count]:
     msa_hidden, pair_hidden, extra_hidden = (part.heads * part.head_width for part in (msa, pair, extra))
     bias, core = n * n * pair.width * pair.heads, n**3 * pair_hidden
     triangle = _attention(n * n, n, pair.width, pair_hidden, bias)
-    product = Count(n * n * (pair.triangle_width * (5 * pair.width + n) + pair.width**2))
+    product = Count(
+        n * n * pair.width * (3 * pair.triangle_width + pair.width), n * n * pair.triangle_width * (2 * pair.width + n)
+    )
     extra_tokens = n * config.features.extra_rows
     block = {
         "row_attention": _attention(s * n, n, msa.width, msa_hidden, n * n * pair.width * msa.heads),

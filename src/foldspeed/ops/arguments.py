@@ -81,6 +81,11 @@ class Residual(NamedTuple):
     inplace: bool = False
 
 
+def is_plain(x: Tensor) -> bool:
+    """A subclass may have no memory of its own, and must see the operators that are called on it."""
+    return type(x) in (Tensor, torch.nn.Parameter)
+
+
 def may_overwrite(residual: Residual | None) -> bool:
     if residual is None or not residual.inplace or torch.is_grad_enabled():
         return False

@@ -1,7 +1,7 @@
 """The ops as layers call them: each checks its arguments, settles the precision and hands over to a backend."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from types import ModuleType
 
@@ -17,6 +17,8 @@ from foldspeed.ops.arguments import (
     Residual,
     TransitionWeights,
     TriangleWeights,
+    is_plain,
+    may_overwrite,
 )
 from foldspeed.ops.backends import check_name, choose
 from foldspeed.ops.native import functions as native
@@ -49,6 +51,24 @@ def _fit(tensor: Tensor, shape: tuple[int, ...], name: str) -> Tensor:
 
 def _token_mask(mask: Tensor | None, x: Tensor) -> Tensor | None:
     return None if mask is None else _fit(mask.detach(), x.shape[:-1], "mask")
+
+
+def _checked(residual: Residual | None, tokens: Sequence[int], *read: Tensor | None) -> Residual | None:
+    """`tokens` is the shape of the update but for its channels, and `read` is what the op reads while it writes."""
+    if residual is None:
+        return None
+    if residual.base.shape[:-1] != tuple(tokens):
+        raise ValueError(
+            f"The residual has shape {list(residual.base.shape)}, but the update has {list(tokens)} tokens."
+        )
+    if may_overwrite(residual) and not all(_is_apart(x, residual.base) for x in (*read, residual.scale)):
+        return residual._replace(inplace=False)
+    return residual
+
+
+def _is_apart(x: Tensor | None, base: Tensor) -> bool:
+    """An op reads each token before it writes that token, so the base itself is safe. Another view of it is not."""
+    return x is None or x is base or (is_plain(x) and x.untyped_storage() is not base.untyped_storage())
 
 
 @dataclass(frozen=True)
@@ -90,6 +110,7 @@ class Ops:
         module, dtype = self._pick(x, weights)
         if bias is not None:
             bias = _fit(bias, (*x.shape[:-3], heads, x.shape[-2], x.shape[-2]), "bias")
+        residual = _checked(residual, x.shape[:-1], x, mask, bias)
         return module.gated_attention(x, _token_mask(mask, x), bias, weights, heads, residual, eps, dtype)
 
     def global_attention(
@@ -103,6 +124,7 @@ class Ops:
     ) -> Tensor:
         """Attention within each row, whose only query is the row's mean."""
         module, dtype = self._pick(x, weights)
+        residual = _checked(residual, x.shape[:-1], x, mask)
         return module.global_attention(x, _token_mask(mask, x), weights, heads, residual, eps, dtype)
 
     def triangle_multiplication(
@@ -121,6 +143,12 @@ class Ops:
         module, dtype = self._pick(x, weights)
         if shards.size == 1 and x.shape[-3] != x.shape[-2]:
             raise ValueError(f"A whole pair is square, but this one has shape {list(x.shape)}. Pass its `shards`.")
+        if weights.left.weight.shape != weights.right.weight.shape:
+            shapes = [list(side.weight.shape) for side in (weights.left, weights.right)]
+            raise ValueError(
+                f"The weights of the two operands must have one shape, but have {shapes[0]} and {shapes[1]}."
+            )
+        residual = _checked(residual, x.shape[:-1], x, mask)
         return module.triangle_multiplication(x, _token_mask(mask, x), weights, shards, residual, eps, dtype)
 
     def outer_operands(
@@ -137,6 +165,9 @@ class Ops:
     ) -> Tensor:
         """output(sum over sequences of a[i] x b[j]) / (count[i, j] + eps), as [..., i, j, c]."""
         module, dtype = self._pick(a, [output])
+        if a.shape[:-3] != b.shape[:-3]:
+            raise ValueError(f"The operands must have one batch, but have shapes {list(a.shape)} and {list(b.shape)}.")
+        residual = _checked(residual, (*a.shape[:-2], b.shape[-3]), a, b)
         divisor = count.detach().to(torch.promote_types(dtype, torch.float32)) + eps
         divisor = _fit(divisor, (*a.shape[:-2], b.shape[-3]), "count")
         return module.outer_product_mean(a, b, divisor, output, residual, dtype)
@@ -146,7 +177,7 @@ class Ops:
     ) -> Tensor:
         """norm -> linear -> ReLU or SwiGLU -> linear."""
         module, dtype = self._pick(x, weights)
-        return module.transition(x, weights, residual, eps, dtype)
+        return module.transition(x, weights, _checked(residual, x.shape[:-1], x), eps, dtype)
 
     def attention(
         self,

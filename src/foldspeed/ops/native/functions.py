@@ -87,6 +87,7 @@ _TRIANGLE = Operator(
     "float eps, bool turned",
     _update_from(-4),
     triangle.launch,
+    lambda x, _, *w: (3, w[2].shape[0], *x.shape[:2]),
 )
 _OUTER_OPERANDS = Operator(
     "outer_operands",
@@ -140,6 +141,12 @@ def _run(
     batch = data[0].shape[:-3]
     if not batch:
         return operator([*data, *flat], residual, dtype, *settings, shards=shards)
+
+    if not batch.numel():
+        # A made-up sample gives the shape, and ties the empty result to the inputs for autograd.
+        one = [None if x is None else x.sum(tuple(range(len(batch)))) + 1 for x in data]
+        out = operator([*one, *flat], None, dtype, *settings, shards=shards)
+        return out.expand(*batch, *out.shape) if residual is None else residual.base + out.to(residual.base)
 
     def samples(x: Tensor | None) -> Iterable[Tensor | None]:
         return itertools.repeat(None) if x is None else x.flatten(0, len(batch) - 1).unbind()

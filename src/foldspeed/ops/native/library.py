@@ -38,6 +38,8 @@ def _describe(x: Tensor | None) -> bytes:
         return _ABSENT
     if not x.is_cpu or x.dtype not in DTYPES or x.ndim > 3:
         raise ValueError(f"The native kernels cannot take a {x.ndim}-axis {x.dtype} tensor on {x.device}.")
+    if x.numel() and not x.data_ptr():
+        raise ValueError(f"The native kernels cannot take a {type(x).__name__} that has no memory of its own.")
     missing = 3 - x.ndim
     return _TENSOR.pack(x.data_ptr(), DTYPES[x.dtype], *(1,) * missing, *x.shape, *(0,) * missing, *x.stride())
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from foldspeed.ops.arguments import Residual, may_overwrite
+from foldspeed.ops.arguments import Residual, is_plain, may_overwrite
 from foldspeed.ops.native import library
 from foldspeed.ops.native.library import Build, Variable
 from foldspeed.ops.shards import WHOLE, Shards
@@ -23,6 +23,7 @@ class Launch(NamedTuple):
     out: Variable
     scale: Tensor | None
     addend: Tensor | None  # Goes onto the output, or in backward onto the first input's gradient.
+    kept: Tensor  # What forward leaves for backward, beside the inputs. It is empty if there is nothing.
     settings: tuple[Any, ...]
     dtype: torch.dtype
     shards: Shards
@@ -48,8 +49,9 @@ def _readable(x: Tensor | None) -> Tensor | None:
 class Operator:
     """Registers `foldspeed::NAME` and `foldspeed::NAME_backward`.
 
-    Both take the inputs, then the epilogue (`scale`, `base`, and `adds_input` if the base is the first input), the
-    compute dtype and the settings. Backward recomputes from the inputs, which are all that is saved.
+    Both take the inputs, then the epilogue (`scale`, `base`, and `adds_input` if the base is the first input),
+    `training`, the compute dtype and the settings. Backward recomputes from the inputs. An operator with `kept_shape`
+    also has a tensor of that shape in training, which forward fills and returns beside its result, and backward reads.
     """
 
     def __init__(
@@ -59,49 +61,61 @@ class Operator:
         settings: str,
         allocate: Callable[..., Tensor],
         launch: Callable[[Launch], None],
+        kept_shape: Callable[..., Sequence[int]] = lambda *_: (0,),
     ) -> None:
-        self.names, self.allocate, self.launch = inputs.split(), allocate, launch
+        self.names, self.allocate, self.launch, self.kept_shape = inputs.split(), allocate, launch, kept_shape
         self.count = len(self.names)
         tensors = ", ".join(f"Tensor? {name}" for name in (*self.names, "scale", "base"))
-        arguments = f"{tensors}, bool adds_input, ScalarType dtype{', ' if settings else ''}{settings}"
+        arguments = f"{tensors}, bool adds_input, bool training, ScalarType dtype{', ' if settings else ''}{settings}"
         self.forward_op = torch.library.custom_op(
-            f"foldspeed::{name}", self.forward, mutates_args=(), device_types="cpu", schema=f"({arguments}) -> Tensor"
+            f"foldspeed::{name}",
+            self.forward,
+            mutates_args=(),
+            device_types="cpu",
+            schema=f"({arguments}) -> (Tensor, Tensor)",
         )
         self.backward_op = torch.library.custom_op(
             f"foldspeed::{name}_backward",
             self.backward,
             mutates_args=(),
             device_types="cpu",
-            schema=f"(Tensor grad, bool[] wanted, {arguments}) -> Tensor[]",
+            schema=f"(Tensor grad, bool[] wanted, Tensor kept, {arguments}) -> Tensor[]",
         )
-        self.forward_op.register_fake(self._output)
+        self.forward_op.register_fake(lambda *arguments: (self._output(*arguments), self._kept(*arguments)))
         self.backward_op.register_fake(self._gradients)
         self.forward_op.register_autograd(
-            lambda ctx, grad: self.differentiate(ctx, grad, ctx.needs_input_grad, self.backward_op),
-            setup_context=lambda ctx, inputs, output: self.remember(ctx, inputs),
+            lambda ctx, grad, _: self.differentiate(ctx, grad, ctx.needs_input_grad, self.backward_op),
+            setup_context=lambda ctx, inputs, output: self.remember(ctx, inputs, output[1]),
         )
 
     def _output(self, *arguments: Any) -> Tensor:
         base = arguments[self.count + 1]
         return self.allocate(*arguments[: self.count]) if base is None else empty_like(base)
 
-    def _gradients(self, grad: Tensor, wanted: list[bool], *arguments: Any) -> list[Tensor]:
+    def _kept(self, *arguments: Any) -> Tensor:
+        training, dtype = arguments[self.count + 3 : self.count + 5]
+        return arguments[0].new_empty(self.kept_shape(*arguments[: self.count]) if training else 0, dtype=dtype)
+
+    def _gradients(self, grad: Tensor, wanted: list[bool], kept: Tensor, *arguments: Any) -> list[Tensor]:
         return [empty_like(x) for x, want in zip(arguments, wanted, strict=False) if want]
 
-    def forward(self, *arguments: Any, out: Tensor | None = None, shards: Shards = WHOLE) -> Tensor:
+    def forward(self, *arguments: Any, out: Tensor | None = None, shards: Shards = WHOLE) -> tuple[Tensor, Tensor]:
         inputs = [Variable(_readable(x)) for x in arguments[: self.count]]
-        scale, base, adds_input, dtype, *settings = arguments[self.count :]
+        scale, base, adds_input, _, dtype, *settings = arguments[self.count :]
         build = library.build_for(dtype)
         out = build.fresh(self._output(*arguments)) if out is None else out
         scale = None if scale is None else _readable(scale.expand_as(out))
         addend = inputs[0].value if adds_input else _readable(base)
-        self.launch(Launch(build, False, inputs, Variable(out), scale, addend, tuple(settings), dtype, shards))
-        return out
+        kept = build.fresh(self._kept(*arguments))
+        self.launch(Launch(build, False, inputs, Variable(out), scale, addend, kept, tuple(settings), dtype, shards))
+        return out, kept
 
-    def backward(self, grad: Tensor, wanted: list[bool], *arguments: Any, shards: Shards = WHOLE) -> list[Tensor]:
-        scale, _, adds_input, dtype, *settings = arguments[self.count :]
+    def backward(
+        self, grad: Tensor, wanted: list[bool], kept: Tensor, *arguments: Any, shards: Shards = WHOLE
+    ) -> list[Tensor]:
+        scale, _, adds_input, _, dtype, *settings = arguments[self.count :]
         build, out = library.build_for(dtype), Variable(None, _readable(grad))
-        gradients = [build.fresh(x) for x in self._gradients(grad, wanted, *arguments)]
+        gradients = [build.fresh(x) for x in self._gradients(grad, wanted, kept, *arguments)]
         remaining = iter(gradients)
         inputs = [
             Variable(_readable(x), next(remaining) if want else None)
@@ -109,16 +123,19 @@ class Operator:
         ]
         scale = None if scale is None else _readable(scale.expand_as(grad))
         addend = out.grad if adds_input else None
-        self.launch(Launch(build, True, inputs, out, scale, addend, tuple(settings), dtype, shards))
+        self.launch(Launch(build, True, inputs, out, scale, addend, kept, tuple(settings), dtype, shards))
         return gradients
 
-    def remember(self, ctx: Any, arguments: Sequence[Any]) -> None:
-        ctx.save_for_backward(*arguments[: self.count + 1])
+    def remember(self, ctx: Any, arguments: Sequence[Any], kept: Tensor) -> None:
+        ctx.mark_non_differentiable(kept)
+        ctx.set_materialize_grads(False)  # Or autograd would make zeros as large as `kept`.
+        ctx.save_for_backward(kept, *arguments[: self.count + 1])
         ctx.rest = arguments[self.count + 2 :]
 
     def differentiate(
-        self, ctx: Any, grad: Tensor, needed: Sequence[bool], backward: Callable[..., list[Tensor]]
+        self, ctx: Any, grad: Tensor | None, needed: Sequence[bool], backward: Callable[..., list[Tensor]]
     ) -> tuple[Tensor | None, ...]:
+        needed = [need and grad is not None for need in needed[: self.count + 2]]
         wanted = [need and name not in _WITHOUT_GRADIENT for need, name in zip(needed, self.names, strict=False)]
         remaining = iter(backward(grad, wanted, *ctx.saved_tensors, None, *ctx.rest) if any(wanted) else ())
         of_base = grad if needed[self.count + 1] else None
@@ -135,27 +152,29 @@ class Operator:
         base, scale = (None, None) if residual is None else (residual.base, residual.scale)
         adds_input = base is inputs[0]
         scale = None if scale is None else scale.detach().float()
-        arguments = (*inputs, scale, None if adds_input else base, adds_input, dtype, *settings)
-        if base is not None and may_overwrite(residual):
+        training = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
+        arguments = (*inputs, scale, None if adds_input else base, adds_input, training, dtype, *settings)
+        if base is not None and may_overwrite(residual) and all(x is None or is_plain(x) for x in inputs):
             torch.autograd.graph.increment_version(base)
-            return self.forward(*arguments, out=base, shards=shards)
+            return self.forward(*arguments, out=base, shards=shards)[0]
         if shards.size > 1:
-            return _Sharded.apply(self, shards, *arguments)
-        return self.forward_op(*arguments)
+            return _Sharded.apply(self, shards, *arguments)[0]
+        return self.forward_op(*arguments)[0]
 
 
 class _Sharded(torch.autograd.Function):
     """The same kernel with a gather inside it. An operator's schema has no room for the `Shards`."""
 
     @staticmethod
-    def forward(ctx: Any, operator: Operator, shards: Shards, *arguments: Any) -> Tensor:
+    def forward(ctx: Any, operator: Operator, shards: Shards, *arguments: Any) -> tuple[Tensor, Tensor]:
         ctx.operator, ctx.shards = operator, shards
-        operator.remember(ctx, arguments)
-        return operator.forward(*arguments, shards=shards)
+        out, kept = operator.forward(*arguments, shards=shards)
+        operator.remember(ctx, arguments, kept)
+        return out, kept
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
         def backward(*arguments: Any) -> list[Tensor]:
             return ctx.operator.backward(*arguments, shards=ctx.shards)
 

@@ -1,6 +1,7 @@
 """Triangle multiplication from its three kernels.
 
-Forward, the product overwrites the left operand, and the right one is made and gathered a group of channels at a time.
+In prediction the product overwrites the left operand, and the right one is made and gathered a group of channels at a
+time. Training keeps both operands and the product, whose recomputation would be a sixth of the op's work.
 """
 
 import torch
@@ -37,8 +38,8 @@ def launch(run: Launch) -> None:
     def finish(product: Variable) -> None:
         call("triangle_output", run.backward, x, product, *norm, *after, run.out, run.scale, run.addend, eps)
 
-    a = planes()
-    if not run.backward:
+    if not (run.backward or len(run.kept)):
+        a = planes()
         some_b = planes(max(group.stop - group.start for group in groups))
         for group in groups:
             b = some_b[: group.stop - group.start]
@@ -49,15 +50,19 @@ def launch(run: Launch) -> None:
         finish(Variable(a))
         return
 
-    b, product = planes(), planes()
-    project(False, [*left, Variable(a)], [*right, Variable(b)])
-    for group in groups:
-        multiply(upright(a)[group], shards.gather(upright(b)[group], 1, n).mT, upright(product)[group])
-    finish(Variable(product, product))
+    a, b, product = run.kept
+    if not run.backward:
+        project(False, [*left, Variable(a)], [*right, Variable(b)])
+        for group in groups:
+            multiply(upright(a)[group], shards.gather(upright(b)[group], 1, n).mT, upright(product)[group])
+        finish(Variable(product))
+        return
 
-    db = planes()
+    # `da` holds the gradient of the product until its own takes the place.
+    da, db = planes(), planes()
+    finish(Variable(product, da))
     for group in groups:
-        d_product, own = upright(product)[group], upright(db)[group]
+        d_product, own = upright(da)[group], upright(db)[group]
         whole = own if shards.size == 1 else own.new_empty(len(own), n, n)
         multiply(d_product.mT, upright(a)[group], whole)
         if whole is not own:
@@ -66,6 +71,6 @@ def launch(run: Launch) -> None:
 
     # The norm's weights have a gradient from each of the two kernels that ran it.
     earlier = [(w.grad, w.grad.clone()) for w in norm if w.grad is not None]
-    project(True, [*left, Variable(a, product)], [*right, Variable(b, db)], x.grad)
+    project(True, [*left, Variable(a, da)], [*right, Variable(b, db)], x.grad)
     for grad, part in earlier:
         grad.add_(part)
