@@ -2,13 +2,36 @@ import pytest
 import torch
 
 from foldspeed.ops.native import library
-from tests.support.builds import ARM, EMULATED, compile_build
+from tests.support.builds import ARM, EMULATED, compile_build, compile_sanitized
 from tests.support.remote import under_qemu
 
 
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--sanitized", help="the build that stands in for `native`; see tests/ops/test_sanitizers.py")
+
+
+@pytest.fixture(autouse=True)
+def _sanitized(request, monkeypatch):
+    if name := request.config.getoption("--sanitized"):
+        if name not in EMULATED:
+            _skip_unless_it_runs(name)
+        _stand_in(library.Build(compile_sanitized(name)), monkeypatch)
+
+
+def _skip_unless_it_runs(name):
+    best = library.INSTRUCTION_SETS.index(library.build_for(torch.bfloat16).name)
+    if name not in library.INSTRUCTION_SETS[: best + 1]:
+        pytest.skip(f"this CPU cannot run {name}")
+
+
+def _stand_in(build, monkeypatch):
+    single = library.build_for(torch.float32) if build.name.endswith("bf16") else build
+    monkeypatch.setattr(library, "load", lambda: {torch.float32: single, torch.bfloat16: build})
 
 
 @pytest.fixture
@@ -20,12 +43,9 @@ def backend(request, monkeypatch):
     elif name in ARM:
         build = under_qemu(name)
     elif name in (*library.X86_BUILDS, *library.ARM_BUILDS):
-        best = library.INSTRUCTION_SETS.index(library.build_for(torch.bfloat16).name)
-        if name not in library.INSTRUCTION_SETS[: best + 1]:
-            pytest.skip(f"this CPU cannot run {name}")
+        _skip_unless_it_runs(name)
         build = library.Build(library.FOLDER / f"kernels-{name}.so")
     else:
         return name
-    single = library.build_for(torch.float32) if name.endswith("bf16") else build
-    monkeypatch.setattr(library, "load", lambda: {torch.float32: single, torch.bfloat16: build})
+    _stand_in(build, monkeypatch)
     return "native"

@@ -19,9 +19,9 @@ def test_the_command_line_starts_without_torch():
     assert "torch" not in imported_by("import foldspeed.cli, foldspeed.data")
 
 
-def test_the_model_needs_only_torch_and_numpy():
+def test_the_model_and_bench_need_only_torch_and_numpy():
     assert not {"gemmi", "safetensors", "typer"} & imported_by(
-        "import foldspeed as fs\nfs.AlphaFold.from_preset('tiny')"
+        "import foldspeed as fs, foldspeed.bench\nfs.AlphaFold.from_preset('tiny')"
     )
 
 

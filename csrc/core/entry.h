@@ -26,5 +26,7 @@ const char* enter(void (*kernel)(const Arguments&), const void* bytes, Index siz
 
 }  // namespace fs
 
-#define FS_KERNEL(name) \
-  FS_EXPORT const char* foldspeed_##name(const void* bytes, int64_t size) { return fs::enter(fs::name::run, bytes, size); }
+#define FS_KERNEL(name)                                                     \
+  FS_EXPORT const char* foldspeed_##name(const void* bytes, int64_t size) { \
+    return fs::enter(fs::name::run, bytes, size);                           \
+  }

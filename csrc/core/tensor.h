@@ -124,7 +124,8 @@ FS_INLINE void each_token(const Tensor& t, Tile tile, Body body) {
     tile.each_token([&](Index row, Index col, Index i) {
       auto* token = elements + t.offset(row, col);
       if (col + kAhead < t.size[1])
-        for (Index at = 0; at < t.size[2]; at += 64 / sizeof *token) __builtin_prefetch(token + kAhead * t.stride[1] + at);
+        for (Index at = 0; at < t.size[2]; at += 64 / sizeof *token)
+          __builtin_prefetch(token + kAhead * t.stride[1] + at);
       body(i, token);
     });
   });

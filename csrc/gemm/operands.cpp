@@ -14,7 +14,8 @@ void words_across(ViewOf<T> from, Matrix to) {
     const T* row = from[i];
 #ifdef FS_BF16
     const auto get = [&](Index at) {
-      return at + kLanes <= from.cols ? load(row + at) : at < from.cols ? Part{at, int(from.cols - at)}.get(row) : Vec{};
+      if (at + kLanes <= from.cols) return load(row + at);
+      return at < from.cols ? Part{at, int(from.cols - at)}.get(row) : Vec{};
     };
     Index at = 0;
     for (; 2 * (at + kLanes) <= from.cols; at += kLanes) {

@@ -31,7 +31,9 @@ void run(const Arguments& a) {
   team.run(rows * parts, [&](const Task& task) {
     const Index row = task.index / parts;
     const Range heads = Split{a.heads, parts}[task.index % parts], own{heads.first * width, heads.count * width};
-    const auto read = [&](const Tensor& t) { return read_tokens(t.narrow(2, own), whole_row(row, t.size[1]), task.scratch); };
+    const auto read = [&](const Tensor& t) {
+      return read_tokens(t.narrow(2, own), whole_row(row, t.size[1]), task.scratch);
+    };
     const auto write = [&](Matrix m, const Tensor& t) { write_tokens(m, t.narrow(2, own), whole_row(row, m.rows)); };
     const Matrix q = read(a.q.value), k = read(a.k.value), v = read(a.v.value);
     const Matrix d_out = team.backward() ? read(a.out.grad) : Matrix{};

@@ -12,7 +12,8 @@ void attend(const AttentionLayers& l, Range rows, const Crew& crew) {
   const bool backward = l.team.backward();
   const Index tokens = rows.count * l.n;
   const Tiling tiles({rows.first * l.n, tokens, l.n}, l.width, crew.size());
-  const Matrix q = l.matrix(crew.scratch, tokens), k = l.matrix(crew.scratch, tokens), v = l.matrix(crew.scratch, tokens);
+  const Matrix q = l.matrix(crew.scratch, tokens), k = l.matrix(crew.scratch, tokens);
+  const Matrix v = l.matrix(crew.scratch, tokens);
   const Between all{l.matrix(crew.scratch, tokens, bool(l.gate)), backward ? l.matrix(crew.scratch, tokens) : q,
                     l.matrix(crew.scratch, tokens, backward)};
 

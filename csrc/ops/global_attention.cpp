@@ -59,7 +59,9 @@ void attend(const AttentionLayers& l, const Task& task) {
     const Norm::Result normed = l.norm.forward(a.x.value, tile, part);
     const Right y(normed.y, part.scratch);
     Matrix dy = part.scratch.matrix(own.count, l.width);
-    each_vector(dy, [&](Index i, auto lanes) { lanes.set(dy[i], lanes.get(d_mean[0]) * (mask[own.first + i] / count)); });
+    each_vector(dy, [&](Index i, auto lanes) {
+      lanes.set(dy[i], lanes.get(d_mean[0]) * (mask[own.first + i] / count));
+    });
     l.key.backward(y, k.slice(own), dy, part);
     l.value.backward(y, v.slice(own), dy, part);
     l.finish_backward(normed, y, dy, between, tile, part);

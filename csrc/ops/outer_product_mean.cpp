@@ -54,7 +54,8 @@ struct Kernel {
     const auto each_run = [&](Matrix by_pair, auto move) {
       for (Index i = 0; i < rows; ++i)
         for (Index c = 0; c < a_width; ++c)
-          for (Index j = 0; j < cols; ++j) move(grid[i * a_width + c] + j * b_width, by_pair[i * cols + j] + c * b_width);
+          for (Index j = 0; j < cols; ++j)
+            move(grid[i * a_width + c] + j * b_width, by_pair[i * cols + j] + c * b_width);
     };
     const auto tile_of = [&](Index i) { return Tile{(a.range.first + i) * n + b.range.first, cols, n}; };
     const auto divide = [&](Matrix tokens, Index i) {
@@ -72,8 +73,10 @@ struct Kernel {
       return;
     }
     const Matrix gradient = task.scratch.matrix(pairs.rows, output.outputs());
-    for (Index i = 0; i < rows; ++i)
-      copy(divide(args.epilogue.read_gradient(args.out, tile_of(i), task.scratch), i), gradient.slice({i * cols, cols}));
+    for (Index i = 0; i < rows; ++i) {
+      const Matrix given = args.epilogue.read_gradient(args.out, tile_of(i), task.scratch);
+      copy(divide(given, i), gradient.slice({i * cols, cols}));
+    }
     output.weight_gradient(Right(pairs, task.scratch), gradient, task);
     Matrix d_pairs;
     output.input_gradient(gradient, d_pairs, task);
@@ -101,7 +104,8 @@ struct Kernel {
       }
       Crew(band).each(heights.parts, [&](const Task& line) {
         const Range own = heights[line.index], channels{own.first * a_width, own.count * a_width};
-        Residues<Left> a{{rows.first + own.first, own.count}, {line.scratch, channels.count, sequences}, {}, da.slice(channels)};
+        const Range residues{rows.first + own.first, own.count};
+        Residues<Left> a{residues, {line.scratch, channels.count, sequences}, {}, da.slice(channels)};
         if (db) a.plain = {line.scratch, channels.count, sequences};
         with_residues(args.a.value, a.range, [&](auto view) {
           a.operand.pack(view);
@@ -158,7 +162,10 @@ void run(const Arguments& args) {
   Index across = 1;
   for (Index side = 2; side * side <= team.workers(); ++side) across = team.workers() % side ? across : side;
   Split down{rows, team.workers() / across};
-  if (!team.backward()) down.parts *= std::max<Index>(1, rows / down.parts / 48), across *= std::max<Index>(1, n / across / 32);
+  if (!team.backward()) {
+    down.parts *= std::max<Index>(1, rows / down.parts / 48);
+    across *= std::max<Index>(1, n / across / 32);
+  }
   const Shares da(team, args.a.grad, across), db(team, args.b.grad, down.parts);
 
   const Kernel kernel{args, output};

@@ -85,7 +85,9 @@ void run(const Arguments& a) {
     const Left y(normed.y, task.scratch);
     if (!team.backward()) {
       const Matrix update = task.scratch.matrix(tile.count, outputs);
-      Crew(task).each(parts.parts, [&](const Task& part) { units[part.index].forward(y, update, part.index > 0, part); });
+      Crew(task).each(parts.parts, [&](const Task& part) {
+        units[part.index].forward(y, update, part.index > 0, part);
+      });
       return a.epilogue.write_update(update, a.out, tile);
     }
     const Right same_y(normed.y, task.scratch);

@@ -54,7 +54,7 @@ def available() -> float:
     """
     if given := os.environ.get("FOLDSPEED_MEMORY", "").strip():
         with suppress(ValueError):
-            if (gigabytes := float(given.lower().removesuffix("b").removesuffix("g"))) > 0:
+            if (gigabytes := float(re.sub("(?i)gb?$", "", given))) > 0:
                 return gigabytes * 1e9
         raise SettingError(f"FOLDSPEED_MEMORY is {given!r}. Give a number of GB above 0, such as 64, or unset it.")
     release_freed()

@@ -112,6 +112,15 @@ def test_native_at_any_size_on_any_number_of_threads(op, shape, threads):
     assert all(torch.equal(first[name], second[name]) for name in first)
 
 
+@each_op
+@pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_results_repeat_bit_for_bit(op, shape, dtype):
+    for settings in ({}, {"gradients": False, "inplace": True}):
+        first, second = (Case(op, shape).run("native", dtype, **settings) for _ in range(2))
+        assert all(x.isfinite().all() and torch.equal(x, second[name]) for name, x in first.items())
+
+
 @pytest.mark.ci
 @pytest.mark.parametrize("op", ["gated_attention", "triangle_multiplication", "outer_product_mean"])
 def test_native_past_the_size_of_every_block(op):

@@ -105,3 +105,13 @@ def test_templates_are_refused_for_weights_that_never_saw_one(tmp_path):
     fs.AlphaFold(small_config()).save(tmp_path / "weights.safetensors")
     with pytest.raises(fs.InputError, match="never trained with templates"):
         fs.predict(A3M, tmp_path / "out", tmp_path, templates=TEMPLATES)
+
+
+def test_a_chain_that_cannot_fit_is_refused_before_anything_is_written(weights, tmp_path, monkeypatch):
+    (jobs := tmp_path / "jobs.fasta").write_text(f">short\n{SEQUENCE}\n>long\n{'A' * 5000}\n")
+    monkeypatch.setenv("FOLDSPEED_MEMORY", "1")
+    with pytest.raises(
+        fs.InputError, match=r"jobs.fasta, line 3: long does not fit. 5000 residues need about .* 1.00 GB"
+    ):
+        fs.predict(jobs, tmp_path / "out", weights, msa_mode="single_sequence")
+    assert not (tmp_path / "out").exists()

@@ -1,9 +1,12 @@
 """Builds of the kernels for instruction sets that this CPU may lack."""
 
+import functools
 import hashlib
 import os
+import runpy
 import subprocess
 from pathlib import Path
+from unittest import mock
 
 import torch
 
@@ -39,3 +42,13 @@ def compile_file(name, source, flags, compiler=None):
 
 def compile_build(name, flags, compiler=None):
     return compile_file(f"kernels-{name}.so", LIBRARY, ["-shared", "-fPIC", "-fvisibility=hidden", *flags], compiler)
+
+
+@functools.cache
+def compile_sanitized(name):
+    checks = ["-O1", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+    if name in EMULATED:
+        return compile_build(name, [*EMULATED[name], *checks])
+    with mock.patch("setuptools.setup"):
+        flags = runpy.run_path(str(ROOT / "setup.py"))["BUILDS"][name]
+    return compile_build(name, [*flags, *checks], os.environ.get("CXX", "c++"))

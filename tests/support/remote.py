@@ -29,7 +29,7 @@ class RemoteBuild:
 
     def call(self, kernel, backward, *fields):
         arguments, places, starts, memory = struct.pack("Q2q", 0, torch.get_num_threads(), backward), [], {}, b""
-        for field in (part for field in fields for part in (field if isinstance(field, library.Variable) else [field])):
+        for field in (part for each in fields for part in (each if isinstance(each, library.Variable) else [each])):
             encoded = library._encode(field)
             if isinstance(field, torch.Tensor) and field.numel():
                 region = field.untyped_storage().data_ptr(), field.untyped_storage().nbytes()

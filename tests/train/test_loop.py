@@ -177,3 +177,10 @@ def test_a_configuration_that_could_not_be_read_back_is_refused_first(data, tmp_
     with pytest.raises(fs.SettingError, match="crop is 1000000"):
         fs.train(data, tmp_path / "out", preset=small_config(crop=10**6))
     assert not (tmp_path / "out/metrics.jsonl").exists()
+
+
+def test_a_step_that_cannot_fit_is_refused_before_anything_is_saved(data, tmp_path, monkeypatch):
+    monkeypatch.setenv("FOLDSPEED_MEMORY", "0.21")
+    with pytest.raises(fs.InputError, match=r"b.pdb.gz: A step on b:A does not fit. 128 residues .* smaller crop"):
+        fs.train(data, tmp_path / "run", preset="tiny", steps=1)
+    assert not list((tmp_path / "run").glob("*.safetensors"))

@@ -31,6 +31,7 @@ class Example:
     structure_path: Path
     chain_id: str
     alignment_path: Path
+    rows: int  # Of the alignment.
     digests: tuple[str, str]  # Of the chain and of the alignment, when they were matched.
     # Shared by the examples of a set, with the most recently used last.
     cache: dict[tuple[str, str], tuple[Chain, Alignment]] = field(default_factory=dict, repr=False, compare=False)

@@ -138,4 +138,4 @@ def _example(
             "residues."
         )
     name = f"{stem_of(path)}:{chain.id}"
-    return Example(name, offer.query, path, chain.id, offer.path, (chain_digest(truth), offer.digest))
+    return Example(name, offer.query, path, chain.id, offer.path, offer.depth, (chain_digest(truth), offer.digest))

@@ -5,6 +5,7 @@ import logging
 import os
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from foldspeed.data import Job, read_jobs, read_templates
@@ -12,7 +13,8 @@ from foldspeed.errors import FoldspeedError, InputError, SettingError, is_out_of
 from foldspeed.features import single_sequence
 from foldspeed.files import digest, output_folder
 from foldspeed.inject import accelerate
-from foldspeed.model import AlphaFold
+from foldspeed.memory import available
+from foldspeed.model import AlphaFold, Footprint
 from foldspeed.ops import choose, dtype_for
 from foldspeed.predict.folding import Prediction, fold
 from foldspeed.predict.results import Results
@@ -49,8 +51,8 @@ def predict(
     """Fold each job of a FASTA file, an A3M file or a folder of them, and write its structure and scores to `out`.
 
     A FASTA record takes the alignment of its sequence from `alignments`, or none if `msa_mode` is "single_sequence".
-    All input is checked before the first job. If a job then fails, the others finish, and an error lists the failures.
-    `on_job` is given the number of jobs done and the number in all.
+    All input is checked before the first job, and so is the memory that each needs. If a job then fails, the others
+    finish, and an error lists the failures. `on_job` is given the number of jobs done and the number in all.
     """
     if msa_mode not in (None, "single_sequence"):
         raise SettingError(f"The only MSA mode is single_sequence, not {msa_mode!r}. Give alignments as A3M files.")
@@ -71,14 +73,20 @@ def predict(
     recycles = config.features.recycles if num_recycle is None else num_recycle
     settings = f"{digest(weights)} {recycles}"
 
-    with output_folder(out) as folder:
-        work = []
-        for job, alignment in jobs:
-            laid = read_templates(templates, job.chains[0].sequence, config.features.templates)
-            for line in (*laid.used, *laid.passed_over):
-                log.info(f"{job.name}, template {line}")
-            results = Results(folder, job.name, config.name, random_seed)
-            work.append(_Work(alignment, laid.chains, results, _digest(settings, alignment, laid.chains)))
+    work, too_large, free = [], [], available()
+    for job, alignment in jobs:
+        laid = read_templates(templates, job.chains[0].sequence, config.features.templates)
+        for line in (*laid.used, *laid.passed_over):
+            log.info(f"{job.name}, template {line}")
+        results = Results(Path(out), job.name, config.name, random_seed)
+        work.append(_Work(alignment, laid.chains, results, _digest(settings, alignment, laid.chains)))
+        rows, residues = alignment.rows.shape
+        footprint = Footprint(config, choice.backend, dtype, residues, rows, len(laid.chains), recycles)
+        if shortfall := footprint.shortfall(free, "Fold its domains apart"):
+            too_large.append(InputError(job.source, f"{job.name} does not fit. {shortfall}", job.line))
+    raise_problems(too_large)
+
+    with output_folder(out):
         cure = "It is from other inputs or weights. Choose another folder, or pass --overwrite-existing-results."
         taken = [each.results for each in work if not overwrite and each.results.would_replace_another(each.inputs)]
         raise_problems([InputError(results.structure, cure) for results in taken])

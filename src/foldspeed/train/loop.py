@@ -20,7 +20,8 @@ from foldspeed.data import TrainingSet, read_training_set
 from foldspeed.errors import FoldspeedError, InputError, SettingError, is_out_of_memory, raise_problems
 from foldspeed.files import digest, output_folder
 from foldspeed.inject import accelerate
-from foldspeed.model import AlphaFold
+from foldspeed.memory import available
+from foldspeed.model import AlphaFold, Footprint
 from foldspeed.ops import Choice, choose, dtype_for
 from foldspeed.train.batches import batches_of, examples_of
 from foldspeed.train.folder import Run, RunFolder, Saved
@@ -84,6 +85,8 @@ def train(
             log.info(f"Resuming after step {trainer.steps}.{'' if run == saved.run else before}")
         else:
             trainer = Trainer(_first_model(config, start, run.seed), dtype)
+        if trainer.steps < steps:
+            _check_memory(trainer, dataset, choice)
         folder.save(trainer, run, with_weights=trainer.steps > 0 or steps == 0)
         model = accelerate(trainer.model, run.backend)
         log.info(
@@ -98,6 +101,18 @@ def _arithmetic(precision: str, backend: str) -> tuple[torch.dtype, Choice]:
     if (dtype := dtype_for(precision, backend)) == torch.float16:
         raise SettingError("Training in fp16 needs loss scaling, which foldspeed does not have. Use bf16 or fp32.")
     return dtype, choose(backend, "cpu", dtype)
+
+
+def _check_memory(trainer: Trainer, dataset: TrainingSet, choice: Choice) -> None:
+    config, sizes = trainer.model.config, trainer.model.config.features
+    by_size = {(min(len(each.sequence), sizes.crop), each.rows): each for each in dataset.examples}
+    needs = {
+        Footprint(config, choice.backend, trainer.dtype, *size, 0, sizes.recycles, training=True): example
+        for size, example in by_size.items()
+    }
+    largest, gradients = max(needs, key=Footprint.total), sum(x.nbytes for x in trainer.parameters.values())
+    if shortfall := largest.shortfall(available() - gradients, "Choose a preset with a smaller crop"):
+        raise InputError(needs[largest].structure_path, f"A step on {needs[largest].name} does not fit. {shortfall}")
 
 
 def _first_model(config: Config | None, weights: Path | None, seed: int) -> AlphaFold:
