@@ -94,6 +94,8 @@ def _measure(plan: Plan, case: Case, repeats: int, truth: Path | None) -> list[R
 
         def time(result: Result, call: Callable[..., Any]) -> None:
             result.times.append(weigh(result, call) if result.peak_bytes is None else call(worker.run))
+            if not weighed_apart:
+                call(memory.release_freed)  # The next side may need the room.
 
         def check(result: Result, call: Callable[..., Any]) -> None:
             if checked != case:
@@ -133,6 +135,8 @@ def _process(threads: int) -> Iterator[Callable[..., Any]]:
             answer = near.recv()
         except (EOFError, OSError):
             process.join()
+            if process.exitcode == -signal.SIGKILL:
+                raise _Failure("its process was killed, most likely for lack of memory") from None
             raise _Failure(f"its process died, with status {process.exitcode}") from None
         if isinstance(answer, _Failure):
             raise answer

@@ -109,17 +109,20 @@ class Footprint:
         ]
         if c.templates and self.templates:
             stacks.append((self.templates * c.templates.blocks, c.templates.pair, None, 0))
-            kept += self.templates * self._pairs(88 + 5 * c.templates.pair.width) + self._pairs(2 * c.pair.width)
+            hidden = c.templates.heads * c.templates.head_width
+            each = 88 + 2 * c.templates.pair.width + 2 * hidden
+            kept += self._pairs(self.templates * each + c.pair.width + 2 * hidden)
         kept += self._pairs(80 + c.pair.width * bool(self.recycles)) + self._rows(self._extra_rows, 25)
         # Backward frees each stack's inputs before it comes to the stack that ran earlier.
         for blocks, pair, msa, rows in reversed(stacks):
             inputs = self._pairs(pair.width) + (self._rows(rows, msa.width) if msa else 0)
             saved = self._saved_by_block(pair, msa, rows)
             kept += blocks * (inputs if c.train.checkpoint_activations else saved)
-            scores = max(self._scores(n, n, pair.heads), self._scores(rows, n, msa.heads) if msa else 0)
-            peaks.append(kept + saved * c.train.checkpoint_activations + 3 * inputs + 2 * scores)
+            # The gradients of the scores: a triangle's beside all that the block saved, the rows' once that is freed.
+            triangle = saved * c.train.checkpoint_activations + 2 * self._scores(n, n, pair.heads)
+            peaks.append(kept + 3 * inputs + max(triangle, 3 * self._scores(rows, n, msa.heads) if msa else 0))
         # The structure module, the heads and the losses, of which side-chain FAPE is the largest.
-        after = 3 * c.pair.width + c.structure.layers * (c.structure.heads + 6) + 64 * (3 + 2 * c.heads.pae) + 280
+        after = 3 * c.pair.width + c.structure.layers * (c.structure.heads + 6) + 64 * (3 + 2 * c.heads.pae) + 420
         return max(*peaks, kept + n * n * after * _FLOAT + n * c.structure.layers * c.structure.width * 20 * _FLOAT)
 
     def _saved_by_block(self, pair: PairConfig, msa: MSAConfig | None, rows: int) -> float:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from foldspeed.config import MSAConfig, PairConfig, TemplateConfig
+from foldspeed.memory import release_freed
 from foldspeed.nn.bands import rewritten
 from foldspeed.nn.base import Layer
 from foldspeed.nn.dropout import dropout_scale, seeds
@@ -93,6 +94,13 @@ class EvoformerBlock(Layer):
         return self.shards.transpose(columns, n), self.pair(pair, pair_mask, pair_seed, inplace=True)
 
 
+def _after_releasing(block: nn.Module, *arguments: Any) -> Any:
+    # What each block keeps pins the heap between the tensors that it freed. Those holes would double a step's memory.
+    if not torch.compiler.is_compiling() and any(x.is_cpu and x.nbytes >= 2**20 for x in arguments[:2]):
+        release_freed()
+    return block(*arguments)
+
+
 class _Stack(nn.Module):
     """With `checkpoint_activations`, training keeps only each block's inputs and runs the block again in backward."""
 
@@ -107,7 +115,7 @@ class _Stack(nn.Module):
 
     def run(self, block: nn.Module, *arguments: Any) -> Any:
         if self.checkpoint_activations and torch.is_grad_enabled():
-            return checkpoint(block, *arguments, use_reentrant=False, preserve_rng_state=False)
+            return checkpoint(_after_releasing, block, *arguments, use_reentrant=False, preserve_rng_state=False)
         return block(*arguments)
 
 
