@@ -64,7 +64,7 @@ def _cases():
             yield pytest.param(backend, training, rows, templates, marks=() if quick else pytest.mark.slow)
 
 
-@pytest.mark.parametrize(("backend", "training", "rows", "templates"), _cases())
+@pytest.mark.parametrize(("backend", "training", "rows", "templates"), list(_cases()))
 def test_the_estimate_is_near_the_peak(backend, training, rows, templates, monkeypatch):
     monkeypatch.setattr(tiled, "CPU_TILE", 2**14)  # As small beside this pair as they are beside a long chain's.
     monkeypatch.setattr(shards, "GROUP_BYTES", 2**16)

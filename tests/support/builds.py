@@ -34,7 +34,7 @@ def compile_file(name, source, flags, compiler=None):
     target = ROOT / "build" / "emulated" / digest.hexdigest()[:16] / name
     if not target.exists():
         target.parent.mkdir(parents=True, exist_ok=True)
-        partial = target.with_suffix(".partial")
+        partial = target.with_suffix(f".{os.getpid()}.partial")
         subprocess.run([*command, source, "-o", partial], check=True)
         partial.rename(target)
     return target

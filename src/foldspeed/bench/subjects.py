@@ -74,8 +74,8 @@ def _layers(case: Case, side: Side, dtype: torch.dtype) -> Subject:
 
     def run() -> dict[str, Tensor]:
         with torch.set_grad_enabled(training), _computing_in(dtype):
-            outputs = forward(*inputs)
-        outputs = (outputs,) if isinstance(outputs, Tensor) else outputs
+            result = forward(*inputs)
+        outputs = [result] if isinstance(result, Tensor) else list(result)
         found = {f"output {i}": x.detach() for i, x in enumerate(outputs)}
         if training:
             torch.autograd.backward(outputs, cotangents)
@@ -90,8 +90,8 @@ def _layers(case: Case, side: Side, dtype: torch.dtype) -> Subject:
             x.copy_(original)
 
     if training:
-        bias = (config.pair.heads, case.residues, case.residues)
-        cotangents += map(random, {"block": shapes, "pair_bias": [bias]}.get(case.subject, shapes[:1]))
+        bias: list[tuple[int, ...]] = [(config.pair.heads, case.residues, case.residues)]
+        cotangents += map(random, {"block": shapes, "pair_bias": bias}.get(case.subject, shapes[:1]))
     return Subject(run, [*inputs, *cotangents], restore)
 
 

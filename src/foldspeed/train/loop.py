@@ -10,13 +10,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from foldspeed.config import Config
 from foldspeed.config import preset as named_preset
-from foldspeed.data import TrainingSet, read_training_set
 from foldspeed.errors import FoldspeedError, InputError, SettingError, is_out_of_memory, raise_problems
 from foldspeed.files import digest, output_folder
 from foldspeed.inject import accelerate
@@ -27,6 +26,9 @@ from foldspeed.train.batches import batches_of, examples_of
 from foldspeed.train.folder import Run, RunFolder, Saved
 from foldspeed.train.trainer import Trainer
 from foldspeed.weights import find_weights
+
+if TYPE_CHECKING:
+    from foldspeed.data import TrainingSet
 
 log = logging.getLogger(__name__)
 
@@ -53,6 +55,8 @@ def train(
     values. In a new run the preset is that of `weights`, or else "initial_training"; the seed is 0; the batch size
     is 1; and the precision and backend are "auto". `on_step` is given each line of `out/metrics.jsonl`.
     """
+    from foldspeed.data import read_training_set  # Here, so that `Trainer` can be had without gemmi.
+
     for name, value, least in (("steps", steps, 0), ("seed", seed, 0), ("batch size", batch_size, 1)):
         if value is not None and not least <= value < 2**63:
             raise SettingError(f"The {name} cannot be {value}. Give a whole number from {least} to 2**63 - 1.")
@@ -103,7 +107,7 @@ def _arithmetic(precision: str, backend: str) -> tuple[torch.dtype, Choice]:
     return dtype, choose(backend, "cpu", dtype)
 
 
-def _check_memory(trainer: Trainer, dataset: TrainingSet, choice: Choice) -> None:
+def _check_memory(trainer: Trainer, dataset: "TrainingSet", choice: Choice) -> None:
     config, sizes = trainer.model.config, trainer.model.config.features
     by_size = {(min(len(each.sequence), sizes.crop), each.rows): each for each in dataset.examples}
     needs = {
@@ -143,7 +147,7 @@ def _changes(saved: Saved, run: Run, config: Config | None) -> str:
 def _run(
     trainer: Trainer,
     run: Run,
-    dataset: TrainingSet,
+    dataset: "TrainingSet",
     folder: RunFolder,
     steps: int,
     on_step: Callable[[dict[str, Any]], None] | None,
