@@ -1,7 +1,7 @@
 """How evenly the kernels would share their work among more threads than this machine has.
 
-Each worker's share runs alone and is timed. A round of work would last as long as its slowest share, and the time between
-rounds is spent on one thread. Memory bandwidth and the cost of waking threads are not in the figures.
+Each worker's share runs alone and is timed. A round of work would last as long as its slowest share, and the time
+between rounds is spent on one thread. Memory bandwidth and the cost of waking threads are not in the figures.
 """
 
 import argparse
@@ -61,10 +61,8 @@ def main() -> None:
             subject = subjects.build(case, Side("native", args.threads), dtype_for("auto"))
             runs, between = zip(*(shares(subject, args.threads) for _ in range(args.repeats)), strict=True)
             best = np.min(runs, 0)
-            slowest = best.max(1).sum()
-            print(
-                f"{f'{name}, {mode}':36}{best.mean(1).sum() / slowest:6.0%}{slowest * 1e3:10.1f}{min(between) * 1e3:10.1f}"
-            )
+            slowest, label = best.max(1).sum(), f"{name}, {mode}"
+            print(f"{label:36}{best.mean(1).sum() / slowest:6.0%}{slowest * 1e3:10.1f}{min(between) * 1e3:10.1f}")
 
 
 if __name__ == "__main__":

@@ -57,7 +57,6 @@ def available() -> float:
             if (gigabytes := float(re.sub("(?i)gb?$", "", given))) > 0:
                 return gigabytes * 1e9
         raise SettingError(f"FOLDSPEED_MEMORY is {given!r}. Give a number of GB above 0, such as 64, or unset it.")
-    release_freed()
     return max(0, min([*_of_machine(), *_of_groups(), *_of_address_space()], default=math.inf))
 
 

@@ -12,6 +12,7 @@ from foldspeed import bench
 from foldspeed.bench import OPS, Case, Side, peer, running, subjects, worker
 from foldspeed.bench.arithmetic import flop
 from foldspeed.cli import app
+from foldspeed.report import plot_scaling
 from tests.support.errors import assert_within, relative_errors
 
 SMALL = ("--preset", "tiny", "--sequences", 5, "--precision", "fp32", "--threads", 1, "--repeats", 2)
@@ -83,13 +84,20 @@ def test_the_whole_model():
     assert {x.error_residues for x in results} == {24}
 
 
+def test_a_plot_with_no_point_to_show_is_still_drawn(tmp_path):
+    failed = bench.Result(Case("block", "forward", "fp32", 8, 4), Side("native", 1), failure="out of memory")
+    plot_scaling([failed.to_json()], tmp_path / "a.svg")
+    assert "<svg" in (tmp_path / "a.svg").read_text()
+
+
+@pytest.mark.skipif(not os.access("/proc/self/clear_refs", os.W_OK), reason="this system cannot forget a peak")
 def test_the_peak_is_that_of_the_run_alone(monkeypatch):
     monkeypatch.setattr(worker, "_subject", [subjects.Subject(lambda: {"sum": torch.ones(2**25).sum()}, [])])
     torch.ones(2**26)
     assert worker.first_run(None)[1] == pytest.approx(2**27, rel=0.25)
 
 
-def test_a_side_that_runs_out_of_memory_or_dies_is_reported(monkeypatch):
+def test_a_side_that_runs_out_of_memory_or_dies_is_reported():
     with running._process(1) as call:
         with pytest.raises(running._Failure, match="out of memory"):
             call(torch.empty, 2**50)

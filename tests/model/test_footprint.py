@@ -64,12 +64,22 @@ def _cases():
             yield pytest.param(backend, training, rows, templates, marks=() if quick else pytest.mark.slow)
 
 
-@pytest.mark.parametrize(("backend", "training", "rows", "templates"), list(_cases()))
-def test_the_estimate_is_near_the_peak(backend, training, rows, templates, monkeypatch):
+def ratio(monkeypatch, *arguments):
     monkeypatch.setattr(tiled, "CPU_TILE", 2**14)  # As small beside this pair as they are beside a long chain's.
     monkeypatch.setattr(shards, "GROUP_BYTES", 2**16)
-    need = Footprint(narrow_config(64, 256), backend, torch.float32, 128, rows, templates, 1, training)
-    assert 0.85 < need.tensors() / allocated(need) < 1.25
+    need = Footprint(narrow_config(64, 256), *arguments)
+    return need.tensors() / allocated(need)
+
+
+@pytest.mark.parametrize(("backend", "training", "rows", "templates"), list(_cases()))
+def test_the_estimate_is_near_the_peak(backend, training, rows, templates, monkeypatch):
+    assert 0.85 < ratio(monkeypatch, backend, torch.float32, 128, rows, templates, 1, training) < 1.25
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("training", "residues"), [(False, 256), (True, 128)])
+def test_the_estimate_in_bfloat16(training, residues, monkeypatch):
+    assert 0.85 < ratio(monkeypatch, "native", torch.bfloat16, residues, 400, 4, 1, training) < 1.25
 
 
 def test_a_long_chain_takes_under_three_pair_tensors_beyond_its_msa(monkeypatch):

@@ -116,8 +116,8 @@ def test_native_at_any_size_on_any_number_of_threads(op, shape, threads):
 @pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_results_repeat_bit_for_bit(op, shape, dtype):
-    for settings in ({}, {"gradients": False, "inplace": True}):
-        first, second = (Case(op, shape).run("native", dtype, **settings) for _ in range(2))
+    for way in ({}, {"gradients": False, "inplace": True}):
+        first, second = (Case(op, shape).run("native", dtype, **way) for _ in range(2))
         assert all(x.isfinite().all() and torch.equal(x, second[name]) for name, x in first.items())
 
 

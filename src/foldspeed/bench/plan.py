@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 
 import foldspeed
-from foldspeed import config
+from foldspeed import config, memory
 from foldspeed.bench import peer
 from foldspeed.bench.records import OPS, Case, Side
 from foldspeed.errors import SettingError
@@ -65,6 +65,7 @@ def plan(
         if min(values, default=1) < 1:
             raise SettingError(f"The number of {name} cannot be {min(values)}. Give 1 or more.")
     config.preset(preset)
+    memory.available()
 
     names = [name for given in subjects or ("ops", "block") for name in _GROUPS.get(given, (given,))]
     counts = list(dict.fromkeys(threads)) or [torch.get_num_threads()]
@@ -76,6 +77,14 @@ def plan(
         cases[case] = [*ours, *dict.fromkeys(side for name in against for side in _baselines(name, case, max(counts)))]
     if set(against) & set(_PEERS) and set(names) != {"block"}:
         notes.append("OpenFold is the baseline of the block. That of the rest is `reference`: plain PyTorch.")
+    if len(counts) > 1 and set(against) != {"none"}:
+        notes.append(f"The baselines run on {max(counts)} threads only.")
+    if "training" in (modes or ("training",)) and set(names) != {"model"}:
+        notes.append("In training, `native`'s share of the matmul rate counts the products that its backward repeats.")
+    if "model" in names:
+        notes.append("The model makes one pass. Each recycle would add the time of another forward one.")
+    if platform.system() != "Linux":
+        notes.append("Only Linux can forget an earlier peak of memory, so small peaks will read too low.")
     machine = {"cpu": _cpu(), "system": f"{platform.system()} {platform.machine()}", "torch": str(torch.__version__)}
     machine |= {"foldspeed": foldspeed.__version__} | {name: str(choice) for name, choice in choices.items()}
     machine |= {"allocator": "stock" if stock_allocator else "tuned"}

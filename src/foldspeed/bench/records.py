@@ -48,6 +48,7 @@ class Result:
     flop: int | None = None
     matmul_rate: float | None = None  # The best that the machine reached between these runs, in FLOP a second.
     error: float | None = None  # Of the worst tensor, relative to its norm.
+    error_sequences: int | None = None  # The size at which the error was measured.
     error_residues: int | None = None
     speedup: float | None = None  # Over the fastest other side at as many threads.
     failure: str | None = None

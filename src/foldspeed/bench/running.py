@@ -1,9 +1,10 @@
 """Each side of a case gets a fresh process, and they take turns, so that a slow spell of the machine falls on all."""
 
 import itertools
-import multiprocessing
+import multiprocessing.forkserver
 import signal
 import tempfile
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -65,7 +66,7 @@ def _written_truth(case: Case, path: Path, threads: int) -> Path:
 def _measure(plan: Plan, case: Case, repeats: int, truth: Path | None) -> list[Result]:
     """The first run gives the memory and the error. The model takes so long that it counts as a timed run too."""
     sides, tuned, weighed_apart = plan.cases[case], not plan.stock_allocator, case.subject != "model"
-    results = [Result(case, side, flop=flop(case, side.runner in ("native", "tiled"))) for side in sides]
+    results = [Result(case, side, flop=flop(case, side.runner == "native")) for side in sides]
     checked = replace(_checked(case), precision=case.precision)
     with ExitStack() as stack:
         calls = {side: stack.enter_context(_process(side.threads)) for side in sides}
@@ -75,6 +76,7 @@ def _measure(plan: Plan, case: Case, repeats: int, truth: Path | None) -> list[R
         def turns(step: Callable[[Result, Callable[..., Any]], None]) -> None:
             for result in (result for result in results if not result.failure):
                 try:
+                    calls[result.side](worker.limit_memory)
                     step(result, calls[result.side])
                 except _Failure as failure:
                     result.failure = str(failure)
@@ -100,7 +102,7 @@ def _measure(plan: Plan, case: Case, repeats: int, truth: Path | None) -> list[R
         def check(result: Result, call: Callable[..., Any]) -> None:
             if checked != case:
                 result.error = call(worker.error, checked, result.side, truth)
-            result.error_residues = checked.residues
+            result.error_sequences, result.error_residues = checked.sequences, checked.residues
 
         turns(load)
         for done in range(repeats + 1):
@@ -126,6 +128,8 @@ def _process(threads: int) -> Iterator[Callable[..., Any]]:
     context.set_forkserver_preload([__name__])  # Then torch is imported once, and not by every process.
     near, far = context.Pipe()
     process = context.Process(target=_serve, args=(far,))
+    with _deaf_to_interrupts():
+        multiprocessing.forkserver.ensure_running()
     process.start()
     far.close()
 
@@ -149,6 +153,18 @@ def _process(threads: int) -> Iterator[Callable[..., Any]]:
         process.kill()
         process.join()
         near.close()
+
+
+@contextmanager
+def _deaf_to_interrupts() -> Iterator[None]:
+    """So is a process that starts meanwhile, which would otherwise answer Ctrl-C with a traceback of its own."""
+    main = threading.current_thread() is threading.main_thread()
+    before = signal.signal(signal.SIGINT, signal.SIG_IGN) if main else None
+    try:
+        yield
+    finally:
+        if before is not None:
+            signal.signal(signal.SIGINT, before)
 
 
 def _serve(connection: Connection) -> None:

@@ -25,11 +25,15 @@ _subject: list[subjects.Subject] = []  # A process has one, which lasts from cal
 def begin(threads: int) -> None:
     torch.set_num_threads(threads)
     warnings.showwarning = lambda *_, **__: None  # The peer's are not the user's to mend, and `plan` has given ours.
+
+
+def limit_memory() -> None:
+    """To what is free now. A side that does not fit then gets an error, and the system kills nothing."""
     if sys.platform == "linux" and (room := memory.available()) < 2**62:
         import resource
 
-        # A side that does not fit then gets an error, and the system kills nothing. Each thread reserves a heap.
-        most = memory.kilobytes_in("proc/self/status").get("VmData", 0) + int(room) + threads * 2**27
+        stacks = torch.get_num_threads() * 2**25
+        most = memory.kilobytes_in("proc/self/status").get("VmData", 0) + int(room) + stacks
         with suppress(ValueError):
             resource.setrlimit(resource.RLIMIT_DATA, (most, resource.getrlimit(resource.RLIMIT_DATA)[1]))
 
@@ -52,7 +56,9 @@ def first_run(truth: Path | None) -> tuple[float, int, float | None]:
     gc.collect()
     memory.release_freed()
     with suppress(OSError):
-        Path("/proc/self/clear_refs").write_text("5")  # Linux forgets the peak so far.
+        Path("/proc/self/clear_refs").write_text(
+            "5"
+        )  # Linux forgets the peak so far. Elsewhere, that of `load` hides some.
     before, started = _peak(), time.perf_counter()
     found = subject.run()
     return time.perf_counter() - started, _peak() - before, None if truth is None else _error(found, truth)

@@ -154,7 +154,7 @@ def bench(
     ] = None,
     residues: Annotated[str, typer.Option(help="One length or several: 128,256,512.")] = "256",
     sequences: Annotated[int, typer.Option(help="Rows of the MSA.")] = 128,
-    mode: Annotated[str | None, typer.Option(help="forward or training. By default both.")] = None,
+    mode: Annotated[str | None, typer.Option(help="forward, training or both, which is the default.")] = None,
     precision: Annotated[
         str | None, typer.Option(help="fp32, bf16 or both. By default bf16 too if it is fast.")
     ] = None,
@@ -193,7 +193,7 @@ def bench(
             subjects or (),
             residues=_numbers(residues, "--residues") or [256],
             sequences=sequences,
-            modes=_listed(mode),
+            modes=() if mode == "both" else _listed(mode),
             precisions=["fp32", "bf16"] if precision == "both" else _listed(precision),
             threads=_numbers(threads, "--threads"),
             backend=backend,

@@ -137,10 +137,11 @@ def show_results(results: list["Result"]) -> None:
     def cell(value: float | None, layout: str, unit: float = 1) -> str:
         return "" if value is None else layout.format(value / unit)
 
-    case, rate = results[0].case, max(x.matmul_rate or 0 for x in results)
-    title = f"{case.subject}, {case.mode}, {case.precision}, {case.sequences} × {case.residues}"
-    smaller = {x.error_residues for x in results} - {None, case.residues}
-    say(f"\n{title}. Matmul: {rate / 1e9:.0f} GFLOP/s.{''.join(f' Errors at {n} residues.' for n in smaller)}")
+    case, rates = results[0].case, {x.side.threads: x.matmul_rate or 0 for x in results}
+    title = f"{case.subject}, {case.mode}, {case.precision}, {case.sequences} × {case.residues}."
+    title += f" Matmul: {', '.join(f'{rate / 1e9:.0f}' for rate in rates.values())} GFLOP/s."
+    smaller = {(x.error_sequences, x.error_residues) for x in results} - {(None, None), (case.sequences, case.residues)}
+    say("\n" + title + "".join(f" Errors at {s} × {n}." for s, n in smaller))
     _table(
         ["Side", "Threads", "Seconds", "Speed-up", "Of matmul", "Peak MB", "Error"],
         [

@@ -35,6 +35,7 @@ class AlphaFold(Layer):
         plddt_logits, distogram_logits, pae_logits, masked_msa_logits, resolved_logits
 
     `logits=False` leaves out the logits and the pair, which are most of the memory that a long chain's result takes.
+    With gradients off, each part works in place on what the one before gave, so a hook must copy what it keeps.
     """
 
     def __init__(self, config: Config) -> None:

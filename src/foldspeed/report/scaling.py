@@ -49,12 +49,15 @@ def plot_scaling(results: Iterable[Mapping[str, Any]], path: Path) -> None:
                 values = [x[key] / unit if x[key] and not x["failure"] else math.nan for x in points]
                 style = {"color": f"C{labels.index(label) % 10}", "linewidth": 2.5 if points[0]["ours"] else 1}
                 (legend[label],) = axes.plot([x["residues"] for x in points], values, marker=".", **style)
-            axes.set(xscale="log", yscale="log", ylabel="" if settings.index(setting) else name)
+            axes.set(xscale="log", ylabel="" if settings.index(setting) else name)
             axes.set(title=f"{subject}, {setting}" if row == top else "", xlabel="" if row == top else "residues")
             axes.set_xticks(lengths, map(str, lengths))
             axes.set_xticks([], minor=True)
-            axes.yaxis.set_major_formatter("{x:g}")
             axes.grid(alpha=0.3)
+    for row_of_axes in grid:
+        if any(y > 0 for axes in row_of_axes for line in axes.lines for y in line.get_ydata()):
+            row_of_axes[0].set_yscale("log")
+            row_of_axes[0].yaxis.set_major_formatter("{x:g}")
     figure.legend(legend.values(), legend, loc="outside lower center", ncols=2 * len(settings), frameon=False)
     with atomic(path) as partial:
         figure.savefig(partial, dpi=90)
