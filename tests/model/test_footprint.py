@@ -65,9 +65,10 @@ def _cases():
 
 
 def ratio(monkeypatch, *arguments):
-    monkeypatch.setattr(tiled, "CPU_TILE", 2**14)  # As small beside this pair as they are beside a long chain's.
-    monkeypatch.setattr(shards, "GROUP_BYTES", 2**16)
     need = Footprint(narrow_config(64, 256), *arguments)
+    # Tiles are as small beside this pair as beside a long chain's. In training they count for less, and take longer.
+    monkeypatch.setattr(tiled, "CPU_TILE", 2**19 if need.training else 2**14)
+    monkeypatch.setattr(shards, "GROUP_BYTES", 2**16)
     return need.tensors() / allocated(need)
 
 

@@ -34,6 +34,7 @@ def rows_per_tile(per_row: int, device: torch.device) -> int:
 
 
 def _recomputed(function: Callable[..., Tensor], *arguments: object) -> Tensor:
+    """Pass activations as arguments. One that `function` captures stays alive even where its block is recomputed."""
     if not torch.is_grad_enabled():
         return function(*arguments)
     return checkpoint(function, *arguments, use_reentrant=False, preserve_rng_state=False)
@@ -59,8 +60,9 @@ def _by_rows(
     per_row: int,
     residual: Residual | None = None,
     out_dim: int = -3,
+    whole: Sequence[Tensor | None] = (),
 ) -> Tensor:
-    """Join `function(*some rows of each input, their residual)` over all rows.
+    """Join `function(*whole, *some rows of each input, their residual)` over all rows.
 
     Each input comes with the axis of its rows. `per_row` counts the elements that one row needs in a temporary.
     """
@@ -77,7 +79,7 @@ def _by_rows(
     def tile(*parts: Tensor | None) -> Tensor:
         return function(*parts[:-2], None if parts[-2] is None else Residual(parts[-2], parts[-1]))
 
-    tiles = list(zip(*pieces, strict=True))
+    tiles = [(*whole, *parts) for parts in zip(*pieces, strict=True)]
     if torch.is_grad_enabled():
         results = [_recomputed(tile, *parts) for parts in tiles]
         return results[0] if count == 1 else torch.cat(results, out_dim)
@@ -96,10 +98,11 @@ def attention(
 ) -> Tensor:
     (queries, heads, width), bias = q.shape[-3:], None if bias is None else _shared(bias)
     return _by_rows(
-        lambda q, k, v, mask, _: reference.attention(q, k, v, bias, mask, scale, dtype),
+        lambda bias, q, k, v, mask, _: reference.attention(q, k, v, bias, mask, scale, dtype),
         [(q, -4), (k, -4), (v, -4), (mask, -2)],
         heads * max(queries, width) * max(k.shape[-3], width),
         out_dim=-4,
+        whole=[bias],
     )
 
 
@@ -121,10 +124,11 @@ def gated_attention(
     w = _shared_weights(w)
     bias = None if bias is None else _shared(bias)
     return _by_rows(
-        lambda x, mask, residual: reference.gated_attention(x, mask, bias, w, heads, residual, eps, dtype),
+        lambda bias, x, mask, residual: reference.gated_attention(x, mask, bias, w, heads, residual, eps, dtype),
         [(x, -3), (mask, -2)],
         x.shape[-2] * max(heads * x.shape[-2], x.shape[-1]),
         residual,
+        whole=[bias],
     )
 
 
@@ -169,7 +173,7 @@ def triangle_multiplication(
         )
         return reference.triangle_product(operands, shards)
 
-    def whole(x: Tensor) -> Tensor:
+    def whole(x: Tensor, base: Tensor | None = None, scale: Tensor | None = None, inplace: bool = False) -> Tensor:
         product = torch.cat(
             [some_channels(x, part) for part in channel_groups(width, n, dtype.itemsize, shards.size)], -3
         )
@@ -177,10 +181,10 @@ def triangle_multiplication(
             lambda x, product, residual: reference.triangle_output(x, product, w, residual, eps, dtype),
             [(x, -3), (product, -2)],
             per_row,
-            residual,
+            None if base is None else Residual(base, scale, inplace),
         )
 
-    return _recomputed(whole, x)
+    return _recomputed(whole, x, *residual or ())
 
 
 def outer_operands(x: Tensor, mask: Tensor | None, w: OuterWeights, eps: float, dtype: torch.dtype) -> Tensor:
@@ -195,10 +199,11 @@ def outer_product_mean(
 ) -> Tensor:
     b, output = _shared(b).contiguous(), _shared_layer(output)  # Or each tile copies b.
     return _by_rows(
-        lambda a, divisor, residual: reference.outer_product_mean(a, b, divisor, output, residual, dtype),
+        lambda b, a, divisor, residual: reference.outer_product_mean(a, b, divisor, output, residual, dtype),
         [(a, -3), (divisor, -2)],
         b.shape[-3] * output.weight.shape[1],
         residual,
+        whole=[b],
     )
 
 
