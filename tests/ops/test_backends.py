@@ -76,7 +76,7 @@ def test_the_instruction_set_can_be_limited(reloaded, monkeypatch):
 
 
 @pytest.mark.ci
-@pytest.mark.parametrize("backend", ["wide_bf16"], indirect=True)
+@pytest.mark.parametrize("backend", ["wide_amx_bf16"], indirect=True)
 def test_auto_precision_is_bf16_with_the_instructions(backend):
     assert dtype_for("auto") == torch.bfloat16
 

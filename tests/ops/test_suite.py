@@ -29,7 +29,7 @@ SHAPES = {
 }
 BUILDS = [
     *library.INSTRUCTION_SETS,
-    *(pytest.param(name, marks=pytest.mark.ci) for name in EMULATED),
+    *(pytest.param(name, marks=pytest.mark.ci if "amx" in name else pytest.mark.slow) for name in EMULATED),
     *(pytest.param(name, marks=pytest.mark.slow) for name in ARM),
 ]
 FLOAT32_BUILDS = [build for build in BUILDS if not getattr(build, "values", [build])[0].endswith("bf16")]
