@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 
 import foldspeed
-from foldspeed import config, memory
+from foldspeed import config
 from foldspeed.bench import peer
 from foldspeed.bench.records import OPS, Case, Side
 from foldspeed.errors import SettingError
@@ -65,7 +65,6 @@ def plan(
         if min(values, default=1) < 1:
             raise SettingError(f"The number of {name} cannot be {min(values)}. Give 1 or more.")
     config.preset(preset)
-    memory.available()
 
     names = [name for given in subjects or ("ops", "block") for name in _GROUPS.get(given, (given,))]
     counts = list(dict.fromkeys(threads)) or [torch.get_num_threads()]

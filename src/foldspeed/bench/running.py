@@ -76,7 +76,6 @@ def _measure(plan: Plan, case: Case, repeats: int, truth: Path | None) -> list[R
         def turns(step: Callable[[Result, Callable[..., Any]], None]) -> None:
             for result in (result for result in results if not result.failure):
                 try:
-                    calls[result.side](worker.limit_memory)
                     step(result, calls[result.side])
                 except _Failure as failure:
                     result.failure = str(failure)

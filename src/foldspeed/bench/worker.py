@@ -25,17 +25,8 @@ _subject: list[subjects.Subject] = []  # A process has one, which lasts from cal
 def begin(threads: int) -> None:
     torch.set_num_threads(threads)
     warnings.showwarning = lambda *_, **__: None  # The peer's are not the user's to mend, and `plan` has given ours.
-
-
-def limit_memory() -> None:
-    """To what is free now. A side that does not fit then gets an error, and the system kills nothing."""
-    if sys.platform == "linux" and (room := memory.available()) < 2**62:
-        import resource
-
-        stacks = torch.get_num_threads() * 2**25
-        most = memory.kilobytes_in("proc/self/status").get("VmData", 0) + int(room) + stacks
-        with suppress(ValueError):
-            resource.setrlimit(resource.RLIMIT_DATA, (most, resource.getrlimit(resource.RLIMIT_DATA)[1]))
+    with suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")  # If a side does not fit, Linux ends no other program.
 
 
 def load(case: Case, side: Side) -> int:
