@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 DEMO := out/demo
 SOURCES := pyproject.toml setup.py constraints.txt $(shell find csrc -type f)
 
-.PHONY: demo test test-ci test-all lint format
+.PHONY: demo test test-ci test-triton test-all lint format
 
 # The C++ is compiled again whenever it changes.
 $(VENV)/.installed: $(SOURCES)
@@ -19,11 +19,15 @@ demo: $(VENV)/.installed
 	$(BIN)/python examples/score.py $(DEMO)/prediction/*.pdb examples/demo/structures/d1cih__.pdb.gz --picture $(DEMO)/demo.png
 
 test: $(VENV)/.installed
-	$(BIN)/pytest -q -m "not ci and not slow"
+	$(BIN)/pytest -q -m "not ci and not triton and not slow"
 
 # What `test` leaves out and CI has time for.
 test-ci: $(VENV)/.installed
-	$(BIN)/pytest -q -m "ci and not slow"
+	$(BIN)/pytest -q -m "ci and not triton and not slow"
+
+# The interpreter and the compiler each use one core.
+test-triton: $(VENV)/.installed
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -m "triton and not slow" --numprocesses auto --maxprocesses 16 --dist worksteal
 
 test-all: $(VENV)/.installed
 	$(BIN)/pytest -q

@@ -1,9 +1,35 @@
+import contextlib
+import importlib.util
+import os
+
 import pytest
 import torch
 
 from foldspeed.ops.native import library
+from tests.support import interpreter
 from tests.support.builds import ARM, EMULATED, compile_build, compile_sanitized
+from tests.support.devices import HAS_GPU, device_of
+from tests.support.faults import forgetful, planted  # noqa: F401
 from tests.support.remote import under_qemu
+
+
+def pytest_configure():
+    if not HAS_GPU:
+        os.environ["TRITON_INTERPRET"] = "1"  # It is read when Triton is imported.
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("triton"):
+        if not importlib.util.find_spec("triton"):
+            pytest.skip("Triton is not installed")
+        interpreter.prepare()
+        # The interpreter is NumPy, which warns of the infinities in the parts of a tile that are not stored.
+        item.add_marker(pytest.mark.filterwarnings("ignore::RuntimeWarning:(triton|numpy).*"))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _own_cache(tmp_path_factory):
+    os.environ["FOLDSPEED_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
 @pytest.fixture(autouse=True)
@@ -32,6 +58,13 @@ def _skip_unless_it_runs(name):
 def _stand_in(build, monkeypatch):
     single = library.build_for(torch.float32) if build.name.endswith("bf16") else build
     monkeypatch.setattr(library, "load", lambda: {torch.float32: single, torch.bfloat16: build})
+
+
+@pytest.fixture
+def on_its_device(backend):
+    """Tensors that the test makes are on the device of its backend."""
+    with device_of(backend) if device_of(backend).type != "cpu" else contextlib.nullcontext():
+        yield
 
 
 @pytest.fixture

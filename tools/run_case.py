@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 import foldspeed as fs
+from foldspeed.features import to_device
 from foldspeed.model.loss.geometry import backbone_fape
 from foldspeed.model.loss.violations import violations
 from foldspeed.weights import to_deepmind
@@ -87,7 +88,7 @@ def tap(model: fs.AlphaFold, found: dict[str, Tensor]) -> list[Any]:
 
 
 def run_case(case: Mapping[str, np.ndarray], model: fs.AlphaFold) -> dict[str, np.ndarray]:
-    batch, found = batch_of(case), dict[str, Tensor]()
+    batch, found = to_device(batch_of(case), model.device), dict[str, Tensor]()
     labelled, hooks = "all_atom_positions" in batch, tap(model, found)
     with torch.set_grad_enabled(labelled):
         out = model.eval()(batch)
@@ -99,13 +100,17 @@ def run_case(case: Mapping[str, np.ndarray], model: fs.AlphaFold) -> dict[str, n
         total, terms = fs.AlphaFoldLoss(model.config)(out, batch)
         found |= {f"loss/{name}": term for name, term in (terms | {"total": total}).items()}
         found |= {f"inter/loss/{name}": part for name, part in violations(out["atom14_positions"], batch).items()}
-        found["inter/loss/backbone_fape_unclamped"] = backbone_fape(out, batch | {"use_clamped_fape": torch.zeros(())})
+        found["inter/loss/backbone_fape_unclamped"] = backbone_fape(
+            out, batch | {"use_clamped_fape": total.new_zeros(())}
+        )
         names, parameters = zip(*model.named_parameters(), strict=True)
         gradients = dict(zip(names, torch.autograd.grad(total, parameters), strict=True))
         found |= {f"grad/{name}": x for name, x in to_deepmind(gradients, model.config).items()}
     # Of the optional arrays, only the names of those that the case holds are looked at.
     return {
-        key: x.detach().float().numpy() for key, x in found.items() if key.startswith(("out/", "loss/")) or key in case
+        key: x.detach().float().cpu().numpy()
+        for key, x in found.items()
+        if key.startswith(("out/", "loss/")) or key in case
     }
 
 
@@ -114,14 +119,16 @@ def main() -> None:
     for name in ("case", "params", "results"):
         parser.add_argument(name, type=Path)
     parser.add_argument("--backend", default="auto", choices=fs.ops.BACKENDS)
+    parser.add_argument("--device", default="auto")
     args = parser.parse_args()
     try:
-        case, model = np.load(args.case), fs.accelerate(fs.AlphaFold.from_file(args.params), args.backend)
+        device = fs.ops.device_for(args.device, args.backend)
+        case, model = np.load(args.case), fs.accelerate(fs.AlphaFold.from_file(args.params).to(device), args.backend)
     except (fs.FoldspeedError, OSError) as error:
         parser.exit(1, f"{error}\n")
     if (wanted := json.loads(case["meta"].item())["model"]) != model.config.name:
         parser.exit(1, f"{args.case} needs the parameters of {wanted}, but {args.params} holds {model.config.name}.\n")
-    print(f"Running {args.case} on {fs.ops.choose(args.backend)}")
+    print(f"Running {args.case} on {fs.ops.choose(args.backend, device)}")
     with args.results.open("wb") as file:
         np.savez(file, **run_case(case, model))
 

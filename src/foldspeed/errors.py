@@ -45,5 +45,5 @@ def raise_problems(problems: list[InputError]) -> None:
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    """Torch's allocator raises a plain RuntimeError."""
-    return isinstance(error, MemoryError) or "can't allocate memory" in str(error)
+    """Torch's allocators raise kinds of RuntimeError."""
+    return isinstance(error, MemoryError) or any(x in str(error) for x in ("can't allocate memory", "out of memory"))

@@ -1,6 +1,7 @@
 """What the system can tell of this process's memory, and how the process asks for it."""
 
 import ctypes
+import functools
 import math
 import os
 import platform
@@ -9,8 +10,12 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from foldspeed.errors import SettingError
+
+if TYPE_CHECKING:
+    import torch
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # From glibc's malloc.h.
 _ROOT = Path("/")
@@ -33,30 +38,39 @@ def spare_page_faults() -> None:
     keep_freed(True)
 
 
+@functools.cache
+def _glibc() -> ctypes.CDLL | None:
+    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+
+
 def keep_freed(keep: bool) -> None:
     """Whether freed tensors stay with the process. If none does, its size is that of the tensors that are alive."""
-    if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ):
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_TRIM_THRESHOLD, 2**29 if keep else 2**20)
-        mallopt(_MMAP_THRESHOLD, 2**25 if keep else 2**18)
+    if (glibc := _glibc()) and not any(name.startswith("MALLOC_") for name in os.environ):
+        glibc.mallopt(_TRIM_THRESHOLD, 2**29 if keep else 2**20)
+        glibc.mallopt(_MMAP_THRESHOLD, 2**25 if keep else 2**18)
 
 
 def release_freed() -> None:
     """Hand back to the system what the allocator is keeping for later."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
+    if glibc := _glibc():
+        glibc.malloc_trim(0)
 
 
-def available() -> float:
-    """How many more bytes this process may take. It is infinite where the system does not say.
+def available(device: "torch.device | None" = None) -> float:
+    """How many more bytes this process may take, of a GPU's memory or else the host's.
 
-    FOLDSPEED_MEMORY, in GB, takes the place of what the system says.
+    It is infinite where the system does not say. FOLDSPEED_MEMORY, in GB, takes the place of what the system says.
     """
     if given := os.environ.get("FOLDSPEED_MEMORY", "").strip():
         with suppress(ValueError):
             if (gigabytes := float(re.sub("(?i)gb?$", "", given))) > 0:
                 return gigabytes * 1e9
         raise SettingError(f"FOLDSPEED_MEMORY is {given!r}. Give a number of GB above 0, such as 64, or unset it.")
+    if device is not None and device.type == "cuda":
+        import torch
+
+        kept_for_later = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + kept_for_later
     return max(0, min([*_of_machine(), *_of_groups(), *_of_address_space()], default=math.inf))
 
 

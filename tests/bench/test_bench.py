@@ -12,10 +12,11 @@ from foldspeed import bench
 from foldspeed.bench import OPS, Case, Side, peer, running, subjects, worker
 from foldspeed.bench.arithmetic import flop
 from foldspeed.cli import app
+from foldspeed.ops.comparison import relative_errors
 from foldspeed.report import plot_scaling
-from tests.support.errors import assert_within, relative_errors
+from tests.support.errors import assert_within
 
-SMALL = ("--preset", "tiny", "--sequences", 5, "--precision", "fp32", "--threads", 1, "--repeats", 2)
+SMALL = ("--device", "cpu", "--preset", "tiny", "--sequences", 5, "--precision", "fp32", "--threads", 1, "--repeats", 2)
 each_mode = pytest.mark.parametrize("mode", ["forward", "training"])
 
 
@@ -92,7 +93,8 @@ def test_a_plot_with_no_point_to_show_is_still_drawn(tmp_path):
 
 @pytest.mark.skipif(not os.access("/proc/self/clear_refs", os.W_OK), reason="this system cannot forget a peak")
 def test_the_peak_is_that_of_the_run_alone(monkeypatch):
-    monkeypatch.setattr(worker, "_subject", [subjects.Subject(lambda: {"sum": torch.ones(2**25).sum()}, [])])
+    subject = subjects.Subject(lambda: {"sum": torch.ones(2**25).sum()}, [])
+    monkeypatch.setattr(worker, "_loaded", [(Case("block", "forward", "fp32", 8, 4), subject)])
     torch.ones(2**26)
     assert worker.first_run(None)[1] == pytest.approx(2**27, rel=0.25)
 

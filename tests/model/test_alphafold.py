@@ -10,10 +10,12 @@ import foldspeed as fs
 from foldspeed.data import read_structure
 from foldspeed.features import pad, prediction_features, single_sequence, training_features
 from foldspeed.model.loss.violations import violations
+from foldspeed.nn.base import randomise
 from foldspeed.ops import autocast, tiled
+from foldspeed.ops.comparison import relative_errors
 from foldspeed.protein.frames import Frames
-from tests.support.errors import assert_within, relative_errors
-from tests.support.models import CYTOCHROME, example, gradients, randomise, small_config
+from tests.support.errors import assert_within
+from tests.support.models import CYTOCHROME, example, gradients, small_config
 
 CONFIG = small_config()
 

@@ -12,10 +12,12 @@ import foldspeed as fs
 from foldspeed.ops import autocast
 from foldspeed.protein.scores import rmsd
 from tests.assets.oracle import compare, seeded_params
+from tests.support.devices import needs_gpu, triton
 from tests.support.models import ASSETS
 from tools.run_case import batch_of
 
 CASES = ASSETS / "oracle/cases"
+NAMES = ("losses", "templates", "padded")
 ci, slow = pytest.mark.ci, pytest.mark.slow
 
 
@@ -42,11 +44,8 @@ def parameters(tmp_path_factory):
         ("monomer_losses", "native"),
         pytest.param("monomer_templates", "native", marks=ci),
         pytest.param("monomer_padded", "native", marks=ci),
-        *(
-            pytest.param(f"monomer_{name}", backend, marks=slow)
-            for name in ("losses", "templates", "padded")
-            for backend in ("reference", "tiled")
-        ),
+        *(pytest.param(f"monomer_{name}", "triton", marks=[triton, needs_gpu]) for name in NAMES),
+        *(pytest.param(f"monomer_{name}", backend, marks=slow) for name in NAMES for backend in ("reference", "tiled")),
     ],
 )
 def test_case(name, backend, parameters, tmp_path):

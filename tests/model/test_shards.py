@@ -1,13 +1,18 @@
 """The model on uneven shards over three processes, against one process."""
 
+import warnings
+
 import pytest
 import torch
 import torch.distributed as dist
 
 import foldspeed as fs
+from foldspeed.nn.base import randomise
 from foldspeed.ops import WHOLE, tiled
-from tests.support.errors import assert_within, relative_errors
-from tests.support.models import example, randomise, small_config
+from foldspeed.ops.comparison import relative_errors
+from tests.support.devices import HAS_GPU
+from tests.support.errors import assert_within
+from tests.support.models import example, small_config
 from tests.support.sharding import ProcessShards, sum_over_ranks
 
 RANKS = 3
@@ -47,3 +52,40 @@ def test_outputs_and_every_gradient_with_dropout_on(tmp_path):
     for rank in range(RANKS):
         for found, (_, _, limit) in zip(torch.load(tmp_path / f"{rank}.pt"), RUNS, strict=True):
             assert_within(relative_errors(found, truth), limit)
+
+
+def triangles(backend, dtype, shards, n):
+    """Outgoing, then incoming on the transpose. It is the one op that gathers inside itself."""
+    torch.manual_seed(0)
+    layer = fs.accelerate(randomise(fs.nn.TriangleMultiplication(8, 12)), backend).to(dtype)
+    layer.shards = shards
+    pair, mask = torch.randn(n, n, 8, generator=torch.Generator().manual_seed(0)).to(dtype), torch.ones(n, n)
+
+    def both(x):
+        x = layer(shards.split(x, 0), mask)
+        return shards.gather(layer(shards.transpose(x, n), mask), 0, n)
+
+    with torch.no_grad():
+        predicted = both(pair)
+    (both(pair.requires_grad_()).sin().sum() / shards.size).backward()
+    leaves = dict(layer.named_parameters(), pair=pair)
+    return {name: x.grad if shards is WHOLE else sum_over_ranks(x.grad) for name, x in leaves.items()} | {
+        "out": predicted
+    }
+
+
+def triton_main(rank, folder):
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore", RuntimeWarning)
+    dist.init_process_group("gloo", store=dist.FileStore(str(folder / "store"), RANKS), rank=rank, world_size=RANKS)
+    torch.save([triangles("triton", torch.float32, ProcessShards(), n) for n in (2, 7)], folder / f"{rank}.pt")
+    dist.destroy_process_group()
+
+
+@pytest.mark.triton
+@pytest.mark.skipif(HAS_GPU, reason="these ranks are on the CPU, and need the interpreter")
+def test_triton_gathers_its_operand_from_uneven_and_empty_shards(tmp_path):
+    torch.multiprocessing.spawn(triton_main, (tmp_path,), RANKS)
+    for rank in range(RANKS):
+        for found, n in zip(torch.load(tmp_path / f"{rank}.pt"), (2, 7), strict=True):
+            assert_within(relative_errors(found, triangles("reference", torch.float64, WHOLE, n)), 1e-5)

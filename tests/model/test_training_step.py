@@ -4,8 +4,10 @@ import pytest
 import torch
 
 import foldspeed as fs
-from tests.support.errors import assert_within, relative_errors
-from tests.support.models import ALIGNMENTS, STRUCTURES, gradients, randomise, small_config, with_features
+from foldspeed.nn.base import randomise
+from foldspeed.ops.comparison import relative_errors
+from tests.support.errors import assert_within
+from tests.support.models import ALIGNMENTS, STRUCTURES, gradients, small_config, with_features
 
 FULL = with_features("initial_training", crop=16, clusters=6, extra_rows=6)
 each_config = pytest.mark.parametrize(

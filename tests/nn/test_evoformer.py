@@ -12,9 +12,10 @@ from torch.nn.utils import parametrize
 
 import foldspeed as fs
 from foldspeed.config import MSAConfig, PairConfig
+from foldspeed.nn.base import randomise
 from foldspeed.ops import autocast, tiled
-from tests.support.errors import assert_within, relative_errors
-from tests.support.models import randomise
+from foldspeed.ops.comparison import relative_errors
+from tests.support.errors import assert_within
 
 S, N = 18, 20
 SMALL = MSAConfig(width=16, heads=2, head_width=8, outer_width=4), PairConfig(16, 2, 8, 8)

@@ -5,25 +5,40 @@ from dataclasses import replace
 import pytest
 import torch
 from torch.testing._internal.two_tensor import TwoTensor
+from torch.utils._pytree import tree_map_only
 
 from foldspeed.ops import Affine, AttentionWeights, Ops, Residual, TransitionWeights, TriangleWeights
-from tests.support.op_cases import OPS, Case, Shape
+from foldspeed.ops.cases import OPS, Case, Shape
+from tests.support.devices import TRITON
 
-each_backend = pytest.mark.parametrize("backend", ["reference", "tiled", "native"])
+
+def each_backend(test):
+    test = pytest.mark.usefixtures("on_its_device")(test)
+    return pytest.mark.parametrize("backend", ["reference", "tiled", "native", TRITON])(test)
+
+
 NORM = Affine(torch.ones(8))
 
 
 def linear(outputs=8, inputs=8, seed=0):
-    return Affine(torch.randn(outputs, inputs, generator=torch.Generator().manual_seed(seed)) / inputs**0.5)
+    return Affine(
+        torch.randn(outputs, inputs, generator=torch.Generator().manual_seed(seed), device="cpu") / inputs**0.5
+    )
 
 
 TRANSITION = TransitionWeights(NORM, linear(16), None, linear(8, 16))
 ATTENTION = AttentionWeights(NORM, *(linear(seed=seed) for seed in range(5)))
 TRIANGLE = TriangleWeights(NORM, *(linear(seed=seed) for seed in range(4)), NORM, linear(), linear())
+
+
+def here(weights):
+    return tree_map_only(torch.Tensor, lambda x: x.to(torch.get_default_device()), weights)
+
+
 UPDATES = {
-    "transition": lambda ops, x, residual: ops.transition(x, TRANSITION, residual),
-    "gated_attention": lambda ops, x, residual: ops.gated_attention(x, None, None, ATTENTION, 2, residual),
-    "triangle": lambda ops, x, residual: ops.triangle_multiplication(x, None, TRIANGLE, residual=residual),
+    "transition": lambda ops, x, residual: ops.transition(x, here(TRANSITION), residual),
+    "gated_attention": lambda ops, x, residual: ops.gated_attention(x, None, None, here(ATTENTION), 2, residual),
+    "triangle": lambda ops, x, residual: ops.triangle_multiplication(x, None, here(TRIANGLE), residual=residual),
 }
 each_update = pytest.mark.parametrize("update", UPDATES.values(), ids=UPDATES)
 
@@ -32,7 +47,7 @@ each_update = pytest.mark.parametrize("update", UPDATES.values(), ids=UPDATES)
 @each_update
 @torch.no_grad()
 def test_an_input_that_is_another_view_of_the_residual_is_not_overwritten_while_it_is_read(backend, update):
-    base = torch.randn(40, 40, 8)
+    base = torch.randn(20, 20, 8) if backend == "triton" else torch.randn(40, 40, 8)
     expected = base + update(Ops("reference"), base.transpose(0, 1), None)
     torch.testing.assert_close(update(Ops(backend), base.transpose(0, 1), Residual(base, inplace=True)), expected)
 
@@ -73,3 +88,13 @@ def test_the_largest_bias_picks_its_key(backend):
     q, k, v = torch.randn(3, 2, 5, 2, 8)
     bias = torch.zeros(1, 2, 5, 5).index_fill(-1, torch.tensor(1), torch.finfo().max)
     torch.testing.assert_close(Ops(backend).attention(q, k, v, bias), v[:, 1:2].expand_as(v))
+
+
+@each_backend
+@pytest.mark.parametrize("side", ["left_gate", "right_gate", "gate"])
+def test_one_gate_of_three_can_be_left_out(backend, side):
+    weights, x, found = here(TRIANGLE._replace(**{side: None})), torch.randn(5, 5, 8, requires_grad=True), []
+    for name in ("reference", backend):
+        out = Ops(name).triangle_multiplication(x, None, weights)
+        found.append((out, torch.autograd.grad(out.square().sum(), x)))
+    torch.testing.assert_close(*found, atol=1e-4, rtol=1e-4)

@@ -5,9 +5,14 @@ import torch
 import torch.nn.functional as F
 
 import foldspeed as fs
-from tests.support.errors import assert_within, relative_errors
+from foldspeed.ops.comparison import relative_errors
+from tests.support.devices import HAS_GPU, TRITON
+from tests.support.errors import assert_within
 
-each_backend = pytest.mark.parametrize("backend", ["reference", "tiled", "native"])
+
+def each_backend(test):
+    test = pytest.mark.usefixtures("on_its_device")(test)
+    return pytest.mark.parametrize("backend", ["reference", "tiled", "native", TRITON])(test)
 
 
 def plain(q, k, v, bias, mask):
@@ -21,7 +26,7 @@ def stock(q, k, v, bias, mask):
 
 
 def results(function, dtype):
-    generator = torch.Generator().manual_seed(0)
+    generator = torch.Generator(torch.get_default_device()).manual_seed(0)
     shapes = dict.fromkeys("qkv", (2, 18, 20, 4, 32)) | {"bias": (2, 1, 4, 20, 20), "mask": (2, 18, 20)}
     inputs = {name: torch.randn(shape, generator=generator) for name, shape in shapes.items()}
     inputs["mask"] -= 1e9 * (torch.rand(2, 18, 20, generator=generator) < 0.3)
@@ -40,8 +45,10 @@ def test_the_result_and_all_five_gradients(backend, peer):
         return fs.attention(**inputs, backend=backend)
 
     assert_within(relative_errors(results(ours, torch.float32), truth), 1e-5)
-    limits = {name: 1.25 * error for name, error in relative_errors(results(plain, torch.bfloat16), truth).items()}
-    assert_within(relative_errors(results(ours, torch.bfloat16), truth), limits)
+    if backend != "triton" or HAS_GPU:
+        stock_errors = relative_errors(results(plain, torch.bfloat16), truth)
+        limits = {name: 1.25 * error for name, error in stock_errors.items()}
+        assert_within(relative_errors(results(ours, torch.bfloat16), truth), limits)
 
 
 @each_backend

@@ -1,3 +1,4 @@
+import re
 import shutil
 import warnings
 
@@ -7,8 +8,8 @@ import torch.distributed as dist
 
 import foldspeed as fs
 from foldspeed.ops import backends, choose, dtype_for
+from foldspeed.ops.cases import Case, Shape
 from foldspeed.ops.native import library
-from tests.support.op_cases import Case, Shape
 from tests.support.remote import under_qemu
 
 
@@ -16,7 +17,7 @@ from tests.support.remote import under_qemu
 def reloaded():
     def forget():
         library.load.cache_clear()
-        backends._warn_once.cache_clear()
+        backends._warned.clear()
 
     forget()
     yield
@@ -35,12 +36,12 @@ def test_auto_is_native_on_a_cpu():
     [
         ("cpu", torch.float64, "not in float64"),
         ("cpu", torch.float16, "not in float16"),
-        ("cuda", torch.float32, "not on cuda"),
+        ("mps", torch.float32, "(on|for) mps"),
     ],
 )
 def test_auto_says_why_it_passes_over_native_and_native_raises(device, dtype, reason):
     choice = choose("auto", device, dtype)
-    assert choice.backend == "tiled" and reason in str(choice)
+    assert choice.backend == "tiled" and re.search(reason, str(choice))
     with pytest.raises(fs.BackendError, match=reason):
         choose("native", device, dtype)
 

@@ -1,4 +1,4 @@
-"""The native kernels as torch operators."""
+"""The fused ops as torch operators."""
 
 from dataclasses import replace
 
@@ -7,8 +7,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from foldspeed.ops import Affine, Ops, TransitionWeights, TriangleWeights
-from tests.support.op_cases import OPS, Case, Shape
+from foldspeed.ops.cases import OPS, Case, Shape
+from tests.support.devices import TRITON, device_of
 
+each_backend = pytest.mark.parametrize("backend", ["native", TRITON])
 STRIDED = Shape(7, 9, strided=True, residual=True)
 
 
@@ -25,25 +27,26 @@ class Calls(TorchDispatchMode):
         return function(*arguments, **keywords or {})
 
 
-def calls_of(op, shape, dtype=torch.float32):
+def calls_of(op, shape, dtype=torch.float32, backend="native"):
     with Calls() as calls:
-        Case(op, shape).run("native", dtype)
+        Case(op, shape, device=device_of(backend)).run(backend, dtype)
     assert [function.name() for function, _ in calls.seen] == [f"foldspeed::{op}", f"foldspeed::{op}_backward"]
     return calls.seen
 
 
 @pytest.mark.parametrize("op", OPS)
 @pytest.mark.parametrize(
-    ("shape", "dtype"),
+    ("shape", "dtype", "backend"),
     [
-        (STRIDED, torch.float32),
-        pytest.param(replace(STRIDED, strided=False, other=True), torch.bfloat16, marks=pytest.mark.ci),
-        pytest.param(Shape(3, 5, bare=True), torch.float32, marks=pytest.mark.ci),
+        (STRIDED, torch.float32, "native"),
+        pytest.param(replace(STRIDED, rows=2, n=3), torch.float32, "triton", marks=pytest.mark.triton),
+        pytest.param(replace(STRIDED, strided=False, other=True), torch.bfloat16, "native", marks=pytest.mark.ci),
+        pytest.param(Shape(3, 5, bare=True), torch.float32, "native", marks=pytest.mark.ci),
     ],
-    ids=["strided", "other", "bare"],
+    ids=["strided", "triton", "other", "bare"],
 )
-def test_opcheck(op, shape, dtype):
-    for (function, arguments), forward in zip(calls_of(op, shape, dtype), (True, False), strict=True):
+def test_opcheck(op, shape, dtype, backend):
+    for (function, arguments), forward in zip(calls_of(op, shape, dtype, backend), (True, False), strict=True):
         arguments = [
             x.detach().requires_grad_(forward and x.requires_grad) if isinstance(x, torch.Tensor) else x
             for x in arguments
@@ -52,8 +55,9 @@ def test_opcheck(op, shape, dtype):
 
 
 @pytest.mark.parametrize("op", OPS)
-def test_a_kernel_refuses_any_tensor_that_is_too_short_before_it_reads_it(op):
-    for function, arguments in calls_of(op, STRIDED):
+@each_backend
+def test_a_kernel_refuses_any_tensor_that_is_too_short_before_it_reads_it(op, backend):
+    for function, arguments in calls_of(op, STRIDED, backend=backend):
         for i, x in list(enumerate(arguments))[1:]:  # The first sets the sizes.
             for axis in range(x.ndim) if isinstance(x, torch.Tensor) else ():
                 if x.shape[axis] > 2:
@@ -75,9 +79,10 @@ def test_kernels_leave_denormal_numbers_alone_afterwards():
     assert (torch.full((100_000,), 1e-39) * 2 > 0).all()
 
 
-def test_backward_can_run_twice_on_what_forward_kept():
+@each_backend
+def test_backward_can_run_twice_on_what_forward_kept(backend, on_its_device):
     layers = [Affine(torch.randn(*shape)) for shape in ((8,), *[(8, 8)] * 4, (8,), (8, 8), (8, 8))]
     x = torch.randn(5, 5, 8, requires_grad=True)
-    total = Ops("native").triangle_multiplication(x, None, TriangleWeights(*layers)).square().sum()
+    total = Ops(backend).triangle_multiplication(x, None, TriangleWeights(*layers)).square().sum()
     first, second = (torch.autograd.grad(total, x, retain_graph=True)[0] for _ in range(2))
     assert first.any() and torch.equal(first, second)

@@ -9,10 +9,12 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from foldspeed.ops import Ops, shards, tiled
+from foldspeed.ops.cases import OPS, Case, Shape
+from foldspeed.ops.comparison import relative_errors
 from foldspeed.ops.native import library
 from tests.support.builds import ARM, EMULATED
-from tests.support.errors import assert_no_worse_than_stock, assert_within, relative_errors
-from tests.support.op_cases import OPS, Case, Shape
+from tests.support.devices import HAS_GPU, TRITON, TRITON_DEVICE, device_of, needs_gpu, triton
+from tests.support.errors import assert_no_worse_than_stock, assert_within
 
 SHAPES = {
     "single": Shape(1, 1),
@@ -43,6 +45,8 @@ def _several_tiles(request, monkeypatch):
     pair = request.node.callspec.params["op"] == "triangle_multiplication" and isinstance(shape, Shape)
     monkeypatch.setattr(tiled, "CPU_TILE", max(4000, 8 * shape.n**2 if pair else 0))
     monkeypatch.setattr(shards, "GROUP_BYTES", 2**17)
+    if request.node.get_closest_marker("triton"):
+        monkeypatch.setattr("foldspeed.ops.triton.steps.WORKSPACE", max(2**16, 64 * shape.n**2 if pair else 0))
 
 
 @functools.cache
@@ -51,15 +55,48 @@ def truth(op, shape, seed=0):
 
 
 @functools.cache
-def stock(op, shape, stored, seed):
-    return Case(op, shape, seed).run("reference", stored, torch.bfloat16)
+def stock(op, shape, stored, seed, compute=torch.bfloat16, device="cpu"):
+    return Case(op, shape, seed, device).run("reference", stored, compute)
 
 
 @each_op
 @pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
-@pytest.mark.parametrize("backend", ["reference", "tiled", *FLOAT32_BUILDS], indirect=True)
+@pytest.mark.parametrize("backend", ["reference", "tiled", TRITON, *FLOAT32_BUILDS], indirect=True)
 def test_float32(op, shape, backend):
-    assert_within(relative_errors(Case(op, shape).run(backend, torch.float32), truth(op, shape)), 1e-5)
+    found = Case(op, shape, device=device_of(backend)).run(backend, torch.float32)
+    assert_within(relative_errors(found, truth(op, shape)), 1e-5)
+
+
+@triton
+@each_op
+@pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
+@pytest.mark.parametrize(
+    ("stored", "compute"),
+    [
+        (torch.float16, torch.float16),
+        pytest.param(torch.float32, torch.float16, marks=pytest.mark.slow),
+        pytest.param(torch.bfloat16, torch.bfloat16, marks=needs_gpu),
+        pytest.param(torch.float32, torch.bfloat16, marks=[needs_gpu, pytest.mark.slow]),
+    ],
+    ids=["fp16", "fp16 stored in fp32", "bf16", "bf16 stored in fp32"],
+)
+def test_triton_in_16_bits_errs_no_more_than_stock_pytorch(op, shape, stored, compute):
+    assert_no_worse_than_stock(
+        lambda seed: Case(op, shape, seed, TRITON_DEVICE).run("triton", stored, compute),
+        lambda seed: stock(op, shape, stored, seed, compute, TRITON_DEVICE),
+        functools.partial(truth, op, shape),
+    )
+
+
+@triton
+@each_op
+@settings(max_examples=3, derandomize=True, deadline=None, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(rows=st.integers(0, 9), n=st.integers(0, 40), strided=st.booleans())
+def test_triton_at_any_size_and_bit_for_bit(op, rows, n, strided):
+    shape = Shape(rows, n, strided=strided, residual=True)
+    first, *again = (Case(op, shape, device=TRITON_DEVICE).run("triton", torch.float32) for _ in range(1 + HAS_GPU))
+    assert_within(relative_errors(first, truth(op, shape)), 1e-5)
+    assert all(torch.equal(x, second[name]) for second in again for name, x in first.items())
 
 
 @each_op
@@ -131,21 +168,21 @@ def test_native_past_the_size_of_every_block(op):
 
 
 @each_op
-@pytest.mark.parametrize("backend", ["tiled", "native"])
+@pytest.mark.parametrize("backend", ["tiled", "native", TRITON])
 def test_each_input_can_be_the_only_one_that_is_not_frozen(op, backend):
-    shape = SHAPES["7x17"]
+    shape = replace(SHAPES["7x17"], rows=3, n=5) if backend == "triton" else SHAPES["7x17"]
     names = truth(op, shape).keys() - {"out"}
     for name in names:
-        found = Case(op, shape).run(backend, torch.float32, frozen=names - {name})
+        found = Case(op, shape, device=device_of(backend)).run(backend, torch.float32, frozen=names - {name})
         assert_within({name: relative_errors(truth(op, shape) | found, truth(op, shape))[name]}, 1e-5)
         assert found.keys() == {"out", name}
 
 
 @pytest.mark.parametrize("op", [op for op in OPS if op not in ("attention", "pair_bias", "outer_operands")])
 @pytest.mark.parametrize("shape", ["7x17", "17x7 strided", "3x65 other"])
-@pytest.mark.parametrize("backend", ["tiled", "native"])
+@pytest.mark.parametrize("backend", ["tiled", "native", TRITON])
 def test_in_place_only_when_allowed_and_with_gradients_off(op, shape, backend):
-    case = Case(op, SHAPES[shape])
+    case = Case(op, replace(SHAPES[shape], n=7) if backend == "triton" else SHAPES[shape], device=device_of(backend))
     for gradients, inplace in ((False, False), (True, True), (False, True)):
         found = case.run(backend, torch.float32, gradients=gradients, inplace=inplace)
         assert_within(relative_errors({"out": found["out"]}, {"out": truth(op, case.shape)["out"]}), 1e-5)
@@ -153,24 +190,31 @@ def test_in_place_only_when_allowed_and_with_gradients_off(op, shape, backend):
 
 
 @each_op
-@pytest.mark.parametrize("backend", ["tiled", "native"])
+@pytest.mark.parametrize("backend", ["tiled", "native", TRITON])
 def test_nothing_large_is_saved_and_the_output_may_be_changed(op, backend):
-    case, saved = Case(op, replace(SHAPES["7x17"], residual=False)), []
+    case, saved = Case(op, replace(SHAPES["7x17"], residual=False), device=device_of(backend)), []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
         case.run(backend, torch.float32)
     inputs = {x.untyped_storage().data_ptr() for x in case.leaves.values()}
     others = [x for x in saved if x.untyped_storage().data_ptr() not in inputs]
-    large = [tuple(x.shape[::2]) for x in others if x.numel() > 17 * 20]  # More than masks and counts.
-    keeps_operands_and_product = (op, backend) == ("triangle_multiplication", "native")
-    assert saved and large == ([(3, 17)] if keeps_operands_and_product else [])
+    large = [tuple(x.shape) for x in others if x.numel() > 17 * 20]  # More than masks and counts.
+    core = [(7, 17, 16), (7, 2, 2, 17)]  # Its result, and two numbers for each softmax.
+    kept = {
+        ("triangle_multiplication", "native"): [(3, 16, 17, 17)],  # The operands and their product.
+        ("triangle_multiplication", "triton"): [(3, 16, 32, 32)],
+        ("attention", "triton"): core,
+        ("gated_attention", "triton"): core,
+    }
+    assert saved and large == kept.get((op, backend), [])
     getattr(case, op)(Ops(backend))().mul_(2).sum().backward()
 
 
 @each_op
-@pytest.mark.parametrize("backend", ["reference", "tiled", "native"])
+@pytest.mark.parametrize("backend", ["reference", "tiled", "native", TRITON])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_a_nan_is_passed_on(op, backend, dtype):
-    case = Case(op, Shape(3, 9, bare=True))
+    case = Case(op, Shape(3, 9, bare=True), device=device_of(backend))
+    dtype = torch.float16 if (backend, dtype, HAS_GPU) == ("triton", torch.bfloat16, False) else dtype
     case.run(backend, dtype)
     call = getattr(case, op)(Ops(backend))
     next(iter(case.leaves.values())).detach()[0, 0, 0] = torch.nan

@@ -7,9 +7,10 @@ import pytest
 
 import foldspeed as fs
 from foldspeed.data import read_alignment
+from foldspeed.nn.base import randomise
 from foldspeed.predict.results import Results
 from foldspeed.protein.residues import decode
-from tests.support.models import CYTOCHROME, TEMPLATES, randomise, small_config
+from tests.support.models import CYTOCHROME, TEMPLATES, small_config
 
 A3M = CYTOCHROME[1]
 SEQUENCE = decode(read_alignment(A3M).rows[0])

@@ -13,19 +13,6 @@ CYTOCHROME = STRUCTURES / "d1cih__.pdb.gz", ALIGNMENTS / "d1cih__.a3m"
 TEMPLATES = [STRUCTURES / "d1crj__.pdb.gz", STRUCTURES / "d1lfma_.pdb.gz"]
 
 
-@torch.no_grad()
-def randomise(module, seed=0, step=0.5):
-    """At AlphaFold's initial values most layers give zero and take no gradient. `step` scales those layers."""
-    generator = torch.Generator().manual_seed(seed)
-    for x in module.parameters():
-        noise = torch.randn(x.shape, generator=generator)
-        if x.ndim == 2:
-            x.copy_(noise * x.shape[1] ** -0.5 * (1 if x.any() else step))
-        else:
-            x.add_(0.1 * noise)
-    return module
-
-
 def with_features(config, **changes):
     config = fs.config.preset(config) if isinstance(config, str) else config
     return replace(config, features=replace(config.features, **changes))

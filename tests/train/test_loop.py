@@ -9,9 +9,10 @@ import torch
 
 import foldspeed as fs
 from foldspeed.files import output_folder
+from foldspeed.nn.base import randomise
 from foldspeed.train import Trainer, loop
 from foldspeed.train.folder import RunFolder
-from tests.support.models import ASSETS, CYTOCHROME, example, randomise, small_config
+from tests.support.models import ASSETS, CYTOCHROME, example, small_config
 
 CONFIG = small_config()
 

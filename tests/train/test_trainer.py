@@ -7,10 +7,11 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import foldspeed as fs
+from foldspeed.nn.base import randomise
 from foldspeed.train import Trainer, learning_rate
 from foldspeed.train.batches import examples_of
 from tests.support.errors import assert_within
-from tests.support.models import example, gradients, randomise, small_config, with_features
+from tests.support.models import example, gradients, small_config, with_features
 
 CONFIG = small_config()
 

@@ -8,8 +8,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import foldspeed as fs
+from foldspeed.nn.base import randomise
 from foldspeed.weights import deepmind, save_weights, to_deepmind
-from tests.support.models import ASSETS, example, randomise, small_config
+from tests.support.models import ASSETS, example, small_config
 
 ROOT = "alphafold/alphafold_iteration/"
 

@@ -20,11 +20,12 @@ class Case:
     residues: int
     sequences: int
     preset: str = "initial_training"
+    device: str = "cpu"
 
 
 @dataclass(frozen=True)
 class Side:
-    """One way to run a case: a backend of ours, or "openfold" in one of its settings."""
+    """One way to run a case: a backend of ours, "openfold" in one of its settings, or one of `kernel_peers`."""
 
     runner: str
     threads: int
@@ -35,7 +36,7 @@ class Side:
     @property
     def name(self) -> str:
         setting = " compiled" if self.compiled else f" chunk {self.chunk}" if self.chunk else " eager"
-        return self.runner + (setting if self.runner == "openfold" else "")
+        return self.runner + (setting if self.runner == "openfold" or self.compiled else "")
 
 
 @dataclass

@@ -28,11 +28,12 @@ class _Failure(FoldspeedError):
 
 
 def run(
-    plan: Plan, *, repeats: int = 3, errors: bool = True, on_case: Callable[[list[Result]], None] | None = None
+    plan: Plan, *, repeats: int = 3, errors: bool = True, on_case: Callable[[Report, list[Result]], None] | None = None
 ) -> Report:
     """Measure every case. A side that fails has the reason in its result, and the others go on.
 
-    It starts processes, so a script must call it under `if __name__ == "__main__":`.
+    `on_case` is given the report so far and its newest results. It starts processes, so a script must call it
+    under `if __name__ == "__main__":`.
     """
     if repeats < 1:
         raise SettingError(f"The number of repeats cannot be {repeats}. Give 1 or more.")
@@ -45,7 +46,7 @@ def run(
             for case in cases:
                 report.results += (results := _measure(plan, case, repeats, truth))
                 if on_case:
-                    on_case(results)
+                    on_case(report, results)
     return report
 
 
@@ -95,8 +96,8 @@ def _measure(plan: Plan, case: Case, repeats: int, truth: Path | None) -> list[R
 
         def time(result: Result, call: Callable[..., Any]) -> None:
             result.times.append(weigh(result, call) if result.peak_bytes is None else call(worker.run))
-            if not weighed_apart:
-                call(memory.release_freed)  # The next side may need the room.
+            if not weighed_apart or case.device != "cpu":
+                call(worker.release)  # The next side may need the room.
 
         def check(result: Result, call: Callable[..., Any]) -> None:
             if checked != case:
@@ -106,7 +107,7 @@ def _measure(plan: Plan, case: Case, repeats: int, truth: Path | None) -> list[R
         turns(load)
         for done in range(repeats + 1):
             for count, meter in meters.items():
-                rates[count] = max(rates.get(count, 0), meter(worker.matmul_rate, case.precision))
+                rates[count] = max(rates.get(count, 0), meter(worker.matmul_rate, case.precision, case.device))
             if done < repeats:
                 turns(time)
         if truth:

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from foldspeed.bench import peer
+from foldspeed.bench import kernel_peers, peer
 from foldspeed.bench.records import Case, Side
 from foldspeed.config import Config, preset
-from foldspeed.features import Batch, prediction_features, training_features
-from foldspeed.inject import accelerate
+from foldspeed.features import Batch, prediction_features, to_device, training_features
 from foldspeed.model import AlphaFold
-from foldspeed.nn import EvoformerBlock, GlobalAttention
+from foldspeed.nn import EvoformerBlock, GlobalAttention, Layer
+from foldspeed.nn.base import randomise
 from foldspeed.ops import Ops, Residual, autocast
 from foldspeed.protein.records import Alignment, Chain
 from foldspeed.protein.residues import ATOMS, GAP, decode
@@ -38,18 +38,17 @@ def build(case: Case, side: Side, dtype: torch.dtype) -> Subject:
     return (_model if case.subject == "model" else _layers)(case, side, dtype)
 
 
-@torch.no_grad()
-def _randomised(module: _Module, side: Side, dtype: torch.dtype, step: float = 1.0) -> _Module:
-    """At AlphaFold's initial values most layers give zero. `step` scales those."""
-    for x in module.parameters():
-        noise = torch.randn(x.shape)
-        x.copy_(noise * x.shape[1] ** -0.5 * (1 if x.any() else step) if x.ndim == 2 else x + 0.1 * noise)
-    module.to(torch.promote_types(dtype, torch.float32))
-    return module if side.runner == "openfold" else accelerate(module, side.runner)
+def _ops(side: Side) -> Ops:
+    if side.runner in kernel_peers.PACKAGES:
+        return kernel_peers.PeerOps(peer=side.runner)
+    return Ops("reference" if side.runner == "openfold" else side.runner)
 
 
-def _computing_in(dtype: torch.dtype) -> torch.autocast:
-    return autocast(torch.float32 if dtype == torch.float64 else dtype)
+def _prepared(module: _Module, case: Case, side: Side, dtype: torch.dtype, step: float = 1.0) -> _Module:
+    for layer in randomise(module, step=step).modules():
+        if isinstance(layer, Layer):
+            layer.ops = _ops(side)
+    return module.to(case.device, torch.promote_types(dtype, torch.float32))
 
 
 def _layers(case: Case, side: Side, dtype: torch.dtype) -> Subject:
@@ -60,20 +59,22 @@ def _layers(case: Case, side: Side, dtype: torch.dtype) -> Subject:
         EvoformerBlock(config.msa, config.pair),
         GlobalAttention(extra.width, extra.heads, extra.head_width),
     )
-    both = _randomised(nn.ModuleDict({"block": block, "columns": columns}), side, dtype).train(training)
+    both = _prepared(nn.ModuleDict({"block": block, "columns": columns}), case, side, dtype).train(training)
     shapes, forward = _layer(case, config, block, columns, side)
+    if side.compiled and side.runner != "openfold":
+        forward = torch.compile(forward, dynamic=False)
 
     def random(shape: Sequence[int]) -> Tensor:
         # bfloat16 holds these exactly, so the truth starts from the same numbers in every precision.
-        return torch.empty(*shape, dtype=torch.bfloat16).normal_(generator=generator).to(dtype)
+        return torch.empty(*shape, dtype=torch.bfloat16, device=case.device).normal_(generator=generator).to(dtype)
 
-    generator = torch.Generator().manual_seed(1)
+    generator = torch.Generator(case.device).manual_seed(1)
     inputs = [random(shape).requires_grad_(training) for shape in shapes]
     originals = [] if training else [x.clone() for x in inputs]
     cotangents: list[Tensor] = []
 
     def run() -> dict[str, Tensor]:
-        with torch.set_grad_enabled(training), _computing_in(dtype):
+        with torch.set_grad_enabled(training), autocast(dtype, case.device):
             result = forward(*inputs)
         outputs = [result] if isinstance(result, Tensor) else list(result)
         found = {f"output {i}": x.detach() for i, x in enumerate(outputs)}
@@ -101,7 +102,7 @@ def _layer(
     """The shapes of the inputs, and the call as a block makes it. Forward it updates the first input in place."""
     n, s, e, own = case.residues, case.sequences, config.features.extra_rows, block.pair
     msa, pair, extra = (s, n, config.msa.width), (n, n, config.pair.width), (e, n, config.extra_msa.width)
-    msa_mask, pair_mask, extra_mask = (torch.ones(shape[:2]) for shape in (msa, pair, extra))
+    msa_mask, pair_mask, extra_mask = (torch.ones(shape[:2], device=case.device) for shape in (msa, pair, extra))
     whole = peer.block_like(block, config, side) if side.runner == "openfold" else block
     heads = (n, n, config.pair.heads, config.pair.head_width)
 
@@ -127,7 +128,7 @@ def _layer(
         "outer_product_mean": ([pair, msa], lambda z, m: block.outer_product(m.transpose(0, 1), msa_mask.T, onto(z))),
         "msa_transition": ([msa], upright(block.msa_transition)),
         "pair_transition": ([pair], upright(own.transition)),
-        "attention": ([heads, heads, heads, (1, heads[2], n, n)], lambda *x: Ops(side.runner).attention(*x)),
+        "attention": ([heads, heads, heads, (1, heads[2], n, n)], _ops(side).attention),
     }
     return layers[case.subject]
 
@@ -147,23 +148,25 @@ def _model(case: Case, side: Side, dtype: torch.dtype) -> Subject:
     """One pass, from the alignment on, with all the extra rows and templates that the preset takes."""
     config = preset(case.preset)
     sizes = replace(config.features, crop=case.residues, clusters=case.sequences, recycles=0, block_deletion=False)
-    model = _randomised(AlphaFold(replace(config, features=sizes)), side, dtype, step=0.1)
+    model = _prepared(AlphaFold(replace(config, features=sizes)), case, side, dtype, step=0.1)
     chain, alignment = made_up_protein(case.residues, sizes.clusters + sizes.extra_rows)
     templates = [chain] * sizes.templates
 
     def predict() -> dict[str, Tensor]:
-        with torch.no_grad(), _computing_in(dtype):
-            out = model(prediction_features(alignment, sizes, templates=templates), logits=False)
+        with torch.no_grad(), autocast(dtype, case.device):
+            out = model(
+                to_device(prediction_features(alignment, sizes, templates=templates), case.device), logits=False
+            )
         return {key: out[key] for key in ("atom_positions", "plddt", "single")}
 
     if case.mode == "forward":
         model.eval()
         return Subject(predict, [])
-    trainer = Trainer(model, torch.float32 if dtype == torch.float64 else dtype)
+    trainer = Trainer(model, dtype)
 
     def step() -> dict[str, Tensor]:
         batch: Batch = training_features(chain, alignment, sizes, templates=templates)
-        trainer.step([batch | {"dropout_seed": torch.tensor(0)}], 1)
+        trainer.step([to_device(batch | {"dropout_seed": torch.tensor(0)}, case.device)], 1)
         return {"gradient": torch.cat([x.grad.flatten()[::97] for x in model.parameters() if x.grad is not None])}
 
     return Subject(step, [], model.zero_grad)

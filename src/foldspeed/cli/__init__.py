@@ -19,10 +19,11 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-_AUTO = "auto is bf16 where the CPU is faster in it."
-_BACKENDS = "auto, native, tiled or reference."
+_AUTO = "auto is bf16 where the device is faster in it."
+_BACKENDS = "auto, native, triton, tiled or reference."
 
 Out = Annotated[Path, typer.Argument(metavar="OUT", help="The folder for the results. It is made if need be.")]
+Device = Annotated[str, typer.Option(help="auto, cpu, cuda, cuda:NUMBER or mps. auto is a GPU if there is one.")]
 Alignments = Annotated[
     Path | None, typer.Option(help="An A3M file, or a folder of them, matched to FASTA records by sequence.")
 ]
@@ -58,6 +59,7 @@ def train(
     batch_size: Annotated[int | None, typer.Option(help="Examples in each step. 1 in a new run.")] = None,
     precision: Annotated[str | None, typer.Option(help=f"auto, fp32 or bf16. {_AUTO}")] = None,
     backend: Annotated[str | None, typer.Option(help=_BACKENDS)] = None,
+    device: Device = "auto",
 ) -> None:
     """Train or fine-tune a model. Run it again on the same OUT to resume."""
     spare_page_faults()
@@ -76,6 +78,7 @@ def train(
             batch_size=batch_size,
             precision=precision,
             backend=backend,
+            device=device,
             on_step=on_step,
         )
     display.say(f"The weights are in {path}")
@@ -98,6 +101,7 @@ def predict(
     ] = False,
     precision: Annotated[str, typer.Option(help=f"auto, fp32, bf16 or fp16. {_AUTO}")] = "auto",
     backend: Annotated[str, typer.Option(help=_BACKENDS)] = "auto",
+    device: Device = "auto",
 ) -> None:
     """Predict structures: a PDB file with pLDDT as the B-factor, and scores in JSON, for each job."""
     spare_page_faults()
@@ -113,6 +117,7 @@ def predict(
             random_seed=random_seed,
             precision=precision,
             backend=backend,
+            device=device,
             overwrite=overwrite,
             on_job=bar.show,
         )
@@ -147,6 +152,31 @@ def _numbers(text: str | None, flag: str) -> list[int]:
 
 
 @app.command()
+def verify(
+    ops: Annotated[
+        list[str] | None, typer.Argument(metavar="[OP]...", help="The names of ops, or block. By default all.")
+    ] = None,
+    backend: Annotated[str | None, typer.Option(help="One or several. By default all that can run.")] = None,
+    device: Device = "auto",
+    precision: Annotated[str | None, typer.Option(help="Any of fp32, bf16 and fp16. By default all that run.")] = None,
+    quick: Annotated[bool, typer.Option("--quick", help="Leave out the large sizes.")] = False,
+) -> None:
+    """Check every op of every backend on this machine against float64. Exits 1 on a miss."""
+    from foldspeed import verify
+
+    with display.reporting():
+        plan = verify.plan(_listed(backend), device, _listed(precision), ops or (), quick)
+        display.show_machine(plan.machine, plan.notes)
+        outcomes = {}
+        with display.Bar("Checking") as bar:
+            for outcome in verify.run(plan):
+                outcomes[outcome.check] = outcome
+                bar.show(len(outcomes), len(plan.checks))
+        display.show_outcomes([outcomes[check] for check in plan.checks])
+    raise typer.Exit(int(any(x.missed for x in outcomes.values()) or all(x.skipped for x in outcomes.values())))
+
+
+@app.command()
 def bench(
     subjects: Annotated[
         list[str] | None,
@@ -156,15 +186,17 @@ def bench(
     sequences: Annotated[int, typer.Option(help="Rows of the MSA.")] = 128,
     mode: Annotated[str | None, typer.Option(help="forward, training or both, which is the default.")] = None,
     precision: Annotated[
-        str | None, typer.Option(help="fp32, bf16 or both. By default bf16 too if it is fast.")
+        str | None, typer.Option(help="fp32, bf16, both, or fp16. By default fp32, and bf16 if it is fast.")
     ] = None,
     threads: Annotated[str | None, typer.Option(help="One count or several. By default torch's own.")] = None,
     backend: Annotated[str, typer.Option(help=f"The one to measure: {_BACKENDS}")] = "auto",
+    device: Device = "auto",
     against: Annotated[
         str | None,
         typer.Option(
-            help="Any of openfold, openfold-eager, openfold-chunked, openfold-compiled, reference and tiled; or none. "
-            "By default openfold if it is installed, or else reference."
+            help="Any of openfold, openfold-eager, openfold-chunked, openfold-compiled, reference, compiled (reference "
+            "under torch.compile), tiled, sdpa, cuequivariance and deepspeed; or none. By default, on a CPU openfold "
+            "or else reference; on a GPU compiled, and of the last three those that are installed."
         ),
     ] = None,
     preset: Annotated[
@@ -197,15 +229,14 @@ def bench(
             precisions=["fp32", "bf16"] if precision == "both" else _listed(precision),
             threads=_numbers(threads, "--threads"),
             backend=backend,
+            device=device,
             against=_listed(against),
             preset=preset,
             stock_allocator=stock_allocator,
         )
-        so_far = bench.Report(plan.machine, plan.notes, [])
 
-        def on_case(results: list[bench.Result]) -> None:
-            display.show_results(results)
-            so_far.results += results
+        def on_case(so_far: bench.Report, newest: list[bench.Result]) -> None:
+            display.show_results(newest)
             if json_file:  # After every case, so that a run that is stopped loses little.
                 write_text(json_file, json.dumps(so_far.to_json(), indent=1) + "\n")
 

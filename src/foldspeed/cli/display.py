@@ -1,5 +1,6 @@
 """Messages, tables and progress. Text from the user's files is never read as markup or as terminal codes."""
 
+import itertools
 import logging
 import re
 import time
@@ -18,6 +19,7 @@ from foldspeed.errors import FoldspeedError, SettingError
 if TYPE_CHECKING:
     from foldspeed.bench import Result
     from foldspeed.data import Survey
+    from foldspeed.verify import Outcome
 
 _OUT, _ERR = (Console(stderr=stderr, markup=False, emoji=False, highlight=False) for stderr in (False, True))
 _SECONDS_BETWEEN_LINES = 20
@@ -129,6 +131,40 @@ def show_machine(machine: dict[str, str], notes: list[str]) -> None:
     say("; ".join(f"{name}: {value}" for name, value in machine.items()))
     for note in notes:
         say(note)
+
+
+def show_outcomes(outcomes: list["Outcome"]) -> None:
+    """A table for each backend, then a line for each check that did not pass."""
+
+    def cell(group: list["Outcome"]) -> str:
+        ran = [x for x in group if not x.failure]
+        worst = max(ran, key=lambda x: (x.missed, x.error / x.limit), default=None)
+        figures = "" if worst is None else f"{worst.error:.1e} {worst.error / worst.limit:.0%}"
+        return f"{figures} {'MISS' if any(x.missed for x in group) else ''}".strip() or "skipped"
+
+    say("\nEach cell has the error against float64 of the tensor that is nearest to its limit, and its share of that.")
+    for (backend, device), group in itertools.groupby(outcomes, lambda x: x.check[:2]):
+        own = list(group)
+        ops, precisions = (list(dict.fromkeys(getattr(x.check, name) for x in own)) for name in ("op", "precision"))
+        rows: list[list[object]] = [
+            [op, *(cell([x for x in own if (x.check.op, x.check.precision) == (op, name)]) for name in precisions)]
+            for op in ops
+        ]
+        say("")
+        _table([f"{backend} on {device}", *precisions], rows)
+    say("")
+    for x in outcomes:
+        if x.missed or x.skipped:
+            check, tensor = x.check, x.tensor if re.match(r"out\b", x.tensor) else f"the gradient of {x.tensor}"
+            what = x.failure or f"{tensor} errs by {x.error:.2e}, and the limit is {x.limit:.2e}"
+            place = (
+                f"{check.backend}, {check.op}, {check.precision}, {check.size} ({check.shape.rows} × {check.shape.n})"
+            )
+            say(f"{'Skipped' if x.skipped else 'MISS'}: {place}: {what}")
+    missed, skipped = sum(x.missed for x in outcomes), sum(x.skipped for x in outcomes)
+    say(f"{len(outcomes) - missed - skipped} checks passed, {missed} missed, {skipped} skipped for lack of memory.")
+    if missed:
+        say("Until that is mended, use a backend that passes, with --backend. Please report all of this output.")
 
 
 def show_results(results: list["Result"]) -> None:

@@ -1,7 +1,7 @@
 """Alignments, templates and true structures in; what the model and its losses read out."""
 
 from foldspeed.features.alignments import single_sequence, unique_rows
-from foldspeed.features.batch import PER_PASS, Batch, pad
+from foldspeed.features.batch import PER_PASS, Batch, pad, to_device
 from foldspeed.features.examples import prediction_features, training_features
 from foldspeed.features.sampling import MSASample
 
@@ -12,6 +12,7 @@ __all__ = [
     "pad",
     "prediction_features",
     "single_sequence",
+    "to_device",
     "training_features",
     "unique_rows",
 ]

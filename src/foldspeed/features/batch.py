@@ -1,5 +1,6 @@
 """The keys of a batch and their axes. Names are those of AlphaFold (DeepMind, Apache-2.0)."""
 
+import torch
 from torch import Tensor
 
 Batch = dict[str, Tensor]
@@ -27,6 +28,11 @@ _NOUNS = {"n": "residues", "s": "clusters", "e": "extra rows", "t": "templates"}
 
 PER_PASS = tuple(key for key, axes in _AXES.items() if axes.startswith("p"))
 """The keys whose first axis counts the passes through the network, which are one more than the recycles."""
+
+
+def to_device(batch: Batch, device: torch.device | str) -> Batch:
+    """The copy of a pinned batch does not hold up the host."""
+    return {key: x.to(device, non_blocking=x.is_cpu and x.is_pinned()) for key, x in batch.items()}
 
 
 def pad(

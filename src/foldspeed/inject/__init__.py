@@ -6,7 +6,7 @@ from typing import TypeVar
 from torch import nn
 
 from foldspeed.nn import Layer
-from foldspeed.ops import Ops, choose
+from foldspeed.ops import Ops, choose, device_for
 
 __all__ = ["accelerate"]
 
@@ -16,9 +16,9 @@ _Module = TypeVar("_Module", bound=nn.Module)
 def accelerate(module: _Module, backend: str = "auto") -> _Module:
     """Make every foldspeed layer in `module` run on `backend`. It works in place, and returns the module.
 
-    The backend is "auto", "native", "tiled" or "reference". One that cannot run on this machine raises at once.
+    The backend is "auto", "native", "triton", "tiled" or "reference". One that this machine lacks raises at once.
     """
-    choose(backend)
+    choose(backend, device_for("auto", backend))
     layers = [layer for layer in module.modules() if isinstance(layer, Layer)]
     if not layers:
         warnings.warn(f"{type(module).__name__} has no layer that foldspeed knows, and is unchanged.", stacklevel=2)

@@ -75,6 +75,11 @@ class AlphaFold(Layer):
         with torch.device("meta"):
             return cls(config)
 
+    @property
+    def device(self) -> torch.device:
+        """Where the weights are, and a batch must be."""
+        return self.single.weight.device
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the weights and the configuration as .safetensors, for `from_file`."""
         save_weights(path, self.config, self.state_dict())

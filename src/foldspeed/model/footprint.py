@@ -13,6 +13,7 @@ from foldspeed.ops.shards import channel_groups
 
 _FLOAT = 4
 _OVERHEAD = 2e8  # Tiles, the kernels' scratch, code that is loaded on first use, and what the allocator holds back.
+_GPU_TILES = 2e9  # A GPU takes far larger tiles, unless the whole tensors are smaller.
 
 
 @dataclass(frozen=True)
@@ -27,10 +28,12 @@ class Footprint:
     templates: int
     recycles: int
     training: bool = False
+    on_gpu: bool = False
 
     def total(self) -> float:
         """In bytes. In training the gradients come on top."""
-        return _OVERHEAD + self.tensors()
+        tensors = self.tensors()
+        return _OVERHEAD + tensors + self.on_gpu * min(_GPU_TILES, 4 * tensors)
 
     def tensors(self) -> float:
         features = (self.recycles + 1) * self.residues * (212 * self._clusters + 20 * self._extra_rows)
@@ -89,7 +92,7 @@ class Footprint:
             attention = 2.2 * self._scores(n, n, c.heads) + 6 * self._pairs(c.width)
             return max(attention, self._pairs((2 * c.transition_factor + 2) * c.width))
         share = 1 / len(channel_groups(c.triangle_width, n, self.dtype.itemsize, 1))
-        return planes * (1 + share if self.backend == "native" else max(2, 1 + 2 * share))
+        return planes * {"native": 1 + share, "triton": 1 + 2 * share, "tiled": max(2, 1 + 2 * share)}[self.backend]
 
     def _msa_work(self, c: MSAConfig, rows: int) -> float:
         if self.backend != "reference":
@@ -128,8 +131,11 @@ class Footprint:
     def _saved_by_block(self, pair: PairConfig, msa: MSAConfig | None, rows: int) -> float:
         n, wide = self.residues, _FLOAT / self.dtype.itemsize
         saved = 6 * self._pairs(pair.width) + (self._rows(rows, 3 * msa.width + 2 * msa.outer_width) if msa else 0)
+        if self.backend == "triton":  # The results of attention's core.
+            saved += self._pairs(2 * pair.heads * pair.head_width)
+            saved += self._rows(rows, msa.heads * msa.head_width * (2 - msa.global_columns)) if msa else 0
         if self.backend != "reference":
-            return saved + self._pairs(pair.triangle_width) * (6 if self.backend == "native" else 4)
+            return saved + self._pairs(pair.triangle_width) * (4 if self.backend == "tiled" else 6)
         scores = 2 * self._scores(n, n, pair.heads)
         saved = self._pairs(pair.width * (30 + 12 * wide + pair.transition_factor))
         if msa:

@@ -14,7 +14,7 @@ from foldspeed.protein.residues import ALPHABET, ATOM_INDEX
 
 _BINS = (3.25, 50.75, 39)
 _PAIR_FEATURES, _TORSION_FEATURES = 88, 57
-_BACKBONE = [ATOM_INDEX[name] for name in ("N", "CA", "C")]
+_BACKBONE = slice(ATOM_INDEX["N"], ATOM_INDEX["C"] + 1)
 _PSI = 2
 
 

@@ -1,7 +1,7 @@
 """What all of our modules are built from."""
 
 import math
-from typing import Literal
+from typing import Literal, TypeVar
 
 import torch
 from torch import nn
@@ -9,6 +9,7 @@ from torch import nn
 from foldspeed.ops import WHOLE, Affine, Ops, Shards
 
 Init = Literal["lecun", "relu", "glorot", "zero", "gate"]
+_Module = TypeVar("_Module", bound=nn.Module)
 
 _TRUNCATED_DEVIATION = 0.87962566103423978  # Of a standard normal that is cut off at 2.
 
@@ -39,6 +40,16 @@ class Linear(nn.Linear):
             self.weight.uniform_(-math.erf(2**0.5), math.erf(2**0.5)).erfinv_().mul_(2**0.5 * deviation)
         if self.bias is not None:
             self.bias.fill_(1 if self.init == "gate" else 0)
+
+
+@torch.no_grad()
+def randomise(module: _Module, seed: int = 0, step: float = 0.5) -> _Module:
+    """For checks. At AlphaFold's initial values most layers give zero and take no gradient; `step` scales those."""
+    generator = torch.Generator().manual_seed(seed)
+    for x in module.parameters():
+        noise = torch.randn(x.shape, generator=generator).to(x.device)
+        x.copy_(noise * x.shape[1] ** -0.5 * (1 if x.any() else step) if x.ndim == 2 else x + 0.1 * noise)
+    return module
 
 
 def affines(*modules: nn.Linear | nn.LayerNorm) -> list[Affine]:

@@ -11,7 +11,7 @@ from foldspeed.ops.arguments import (
 )
 from foldspeed.ops.backends import BACKENDS, Choice, choose
 from foldspeed.ops.dispatch import Ops, attention
-from foldspeed.ops.precision import autocast, dtype_for
+from foldspeed.ops.precision import autocast, device_for, dtype_for
 from foldspeed.ops.shards import WHOLE, Shards
 from foldspeed.ops.tiled import rows_per_tile
 
@@ -31,6 +31,7 @@ __all__ = [
     "attention",
     "autocast",
     "choose",
+    "device_for",
     "dtype_for",
     "rows_per_tile",
 ]

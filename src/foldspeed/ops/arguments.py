@@ -18,6 +18,13 @@ class Affine(NamedTuple):
         return Affine(self.weight[part], None if self.bias is None else self.bias[part])
 
 
+class Variable(NamedTuple):
+    """An input or the output of a fused op, and its gradient where backward reads or writes one."""
+
+    value: Tensor | None = None
+    grad: Tensor | None = None
+
+
 class PairBiasWeights(NamedTuple):
     norm: Affine
     projection: Affine

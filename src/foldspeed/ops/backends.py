@@ -1,6 +1,5 @@
 """Which backend runs, and why another does not."""
 
-import functools
 import warnings
 from typing import NamedTuple
 
@@ -8,13 +7,17 @@ import torch
 
 from foldspeed.errors import BackendError, SettingError
 from foldspeed.ops.native import library
+from foldspeed.ops.triton import cards, trust
 
-BACKENDS = ("auto", "native", "tiled", "reference")
+BACKENDS = ("auto", "native", "triton", "tiled", "reference")
+FUSED = {"cpu": "native", "cuda": "triton"}  # What `auto` would like on each kind of device.
+
+_warned: set[str] = set()
 
 
 class Choice(NamedTuple):
     backend: str
-    detail: str = ""  # The instruction set of `native`, or why `auto` passed it over.
+    detail: str = ""  # The instruction set of `native` or the card of `triton`, or why `auto` passed that over.
 
     def __str__(self) -> str:
         return f"{self.backend} ({self.detail})" if self.detail else self.backend
@@ -25,27 +28,56 @@ def check_name(backend: str) -> None:
         raise SettingError(f"There is no backend {backend!r}. Choose one of: {', '.join(BACKENDS)}.")
 
 
-def choose(backend: str = "auto", device: torch.device | str = "cpu", *dtypes: torch.dtype) -> Choice:
-    """The backend that `backend` means for tensors of these dtypes. One asked for by name runs or raises."""
+def choose(
+    backend: str = "auto",
+    device: torch.device | str = "cpu",
+    *dtypes: torch.dtype,
+    op: str | None = None,
+    training: bool = False,
+) -> Choice:
+    """The backend that `backend` means for tensors of these dtypes. One asked for by name runs or raises.
+
+    For an `op`, which computes in the last dtype, `auto` takes `triton` only once that has passed a check on the card.
+    """
     check_name(backend)
     if backend in ("tiled", "reference"):
         return Choice(backend)
-    kind, unsupported = torch.device(device).type, [dtype for dtype in dtypes if dtype not in library.DTYPES]
-    if kind != "cpu":
-        reason = f"it runs on CPUs, not on {kind}"
-    elif unsupported:
-        reason = f"it computes in float32 and bfloat16, not in {str(unsupported[0]).removeprefix('torch.')}"
-    elif isinstance(builds := library.load(), str):
-        reason = builds
-        if backend == "auto":
-            _warn_once(f"foldspeed is using its slower `tiled` backend. `native` cannot run: {reason}.")
-    else:
-        return Choice("native", builds[torch.bfloat16 if torch.bfloat16 in dtypes else torch.float32].name)
-    if backend == "native":
-        raise BackendError(f"The `native` backend cannot run: {reason}. The `tiled` backend runs anywhere.")
-    return Choice("tiled", f"`native` cannot run: {reason}")
+    device = torch.device(device)
+    fused = FUSED.get(device.type) if backend == "auto" else backend
+    if fused is None:
+        return Choice("tiled", f"there are no fused kernels for {device.type}")
+    detail, reason, is_mendable = (_native if fused == "native" else _triton)(device, dtypes)
+    if reason and backend != "auto":
+        raise BackendError(f"The `{fused}` backend cannot run: {reason}. The `tiled` backend runs anywhere.")
+    if reason:
+        if is_mendable:
+            _warn_once(reason, f"foldspeed is using its slower `tiled` backend. `{fused}` cannot run: {reason}.")
+        return Choice("tiled", f"`{fused}` cannot run: {reason}")
+    if op and (backend, fused) == ("auto", "triton") and (doubt := trust.doubt(op, device, dtypes[-1], training)):
+        reason = f"`triton`'s {op} failed its check on {detail}: {doubt}"
+        _warn_once(op, f"{reason}. The slower `tiled` takes its place. Please report what `foldspeed verify` prints.")
+        return Choice("tiled", reason)
+    return Choice(fused, detail)
 
 
-@functools.cache
-def _warn_once(message: str) -> None:
-    warnings.warn(message, RuntimeWarning, stacklevel=2)
+def _native(device: torch.device, dtypes: tuple[torch.dtype, ...]) -> tuple[str, str, bool]:
+    """-> the detail; why it cannot run; and whether that is the fault of the installation."""
+    if device.type != "cpu":
+        return "", f"it runs on CPUs, not on {device.type}", False
+    if unsupported := [dtype for dtype in dtypes if dtype not in library.DTYPES]:
+        return "", f"it computes in float32 and bfloat16, not in {str(unsupported[0]).removeprefix('torch.')}", False
+    if isinstance(builds := library.load(), str):
+        return "", builds, True
+    return builds[torch.bfloat16 if torch.bfloat16 in dtypes else torch.float32].name, "", False
+
+
+def _triton(device: torch.device, dtypes: tuple[torch.dtype, ...]) -> tuple[str, str, bool]:
+    if isinstance(card := cards.card(device), str):
+        return "", card, torch.cuda.is_available()
+    return card.name, cards.obstacle(device, dtypes) or "", False
+
+
+def _warn_once(topic: str, message: str) -> None:
+    if topic not in _warned:
+        _warned.add(topic)
+        warnings.warn(message, RuntimeWarning, stacklevel=3)

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,16 +21,25 @@ from foldspeed.ops.arguments import (
     may_overwrite,
 )
 from foldspeed.ops.backends import check_name, choose
-from foldspeed.ops.native import functions as native
+from foldspeed.ops.fused import Fused
+from foldspeed.ops.native import library
 from foldspeed.ops.precision import compute_dtype
 from foldspeed.ops.shards import WHOLE, Shards
+from foldspeed.ops.triton import cards
 
-_MODULES = {"native": native, "tiled": tiled, "reference": reference}
+_MODULES = {
+    "native": Fused("native", tuple(library.DTYPES)),
+    "triton": Fused("triton", cards.DTYPES),
+    "tiled": tiled,
+    "reference": reference,
+}
 
 
 @torch.compiler.assume_constant_result
-def _backend_name(backend: str, device: str, stored: torch.dtype, computed: torch.dtype) -> str:
-    return choose(backend, device, stored, computed).backend
+def _backend_name(
+    backend: str, op: str, training: bool, device: torch.device, stored: torch.dtype, computed: torch.dtype
+) -> str:
+    return choose(backend, device, stored, computed, op=op, training=training).backend
 
 
 def _refuse_dtensors(tensors: Iterable[Tensor]) -> None:
@@ -84,16 +93,16 @@ class Ops:
     def __post_init__(self) -> None:
         check_name(self.backend)
 
-    def _pick(self, x: Tensor, weights: Iterable[Affine | None] = ()) -> tuple[ModuleType, torch.dtype]:
+    def _pick(self, op: str, x: Tensor, weights: Iterable[Affine | None] = ()) -> tuple[Any, torch.dtype]:
         _refuse_dtensors([x, *(layer.weight for layer in weights if layer is not None)])
         if x.ndim < 3 or not x.is_floating_point():
             raise ValueError(f"Expected floats of shape [..., rows, n, channels], but got {x.dtype} {list(x.shape)}.")
         dtype = compute_dtype(x)
-        return _MODULES[_backend_name(self.backend, x.device.type, x.dtype, dtype)], dtype
+        return _MODULES[_backend_name(self.backend, op, torch.is_grad_enabled(), x.device, x.dtype, dtype)], dtype
 
     def pair_bias(self, x: Tensor, weights: PairBiasWeights, eps: float = 1e-5) -> Tensor:
         """norm -> one value per head, as [..., heads, rows, n]."""
-        module, dtype = self._pick(x, weights)
+        module, dtype = self._pick("pair_bias", x, weights)
         return module.pair_bias(x, weights, eps, dtype)
 
     def gated_attention(
@@ -107,7 +116,7 @@ class Ops:
         eps: float = 1e-5,
     ) -> Tensor:
         """Self-attention within each row. All rows share the bias, [..., heads, n, n]."""
-        module, dtype = self._pick(x, weights)
+        module, dtype = self._pick("gated_attention", x, weights)
         if bias is not None:
             bias = _fit(bias, (*x.shape[:-3], heads, x.shape[-2], x.shape[-2]), "bias")
         residual = _checked(residual, x.shape[:-1], x, mask, bias)
@@ -123,7 +132,7 @@ class Ops:
         eps: float = 1e-5,
     ) -> Tensor:
         """Attention within each row, whose only query is the row's mean."""
-        module, dtype = self._pick(x, weights)
+        module, dtype = self._pick("global_attention", x, weights)
         residual = _checked(residual, x.shape[:-1], x, mask)
         return module.global_attention(x, _token_mask(mask, x), weights, heads, residual, eps, dtype)
 
@@ -140,7 +149,7 @@ class Ops:
 
         For incoming edges, transpose the pair.
         """
-        module, dtype = self._pick(x, weights)
+        module, dtype = self._pick("triangle_multiplication", x, weights)
         if shards.size == 1 and x.shape[-3] != x.shape[-2]:
             raise ValueError(f"A whole pair is square, but this one has shape {list(x.shape)}. Pass its `shards`.")
         if weights.left.weight.shape != weights.right.weight.shape:
@@ -155,7 +164,7 @@ class Ops:
         self, x: Tensor, mask: Tensor | None, weights: OuterWeights, eps: float = 1e-5
     ) -> tuple[Tensor, Tensor]:
         """norm -> two masked projections: [..., residues, sequences, c] -> each [..., residues, width, sequences]."""
-        module, dtype = self._pick(x, weights)
+        module, dtype = self._pick("outer_operands", x, weights)
         both = module.outer_operands(x, _token_mask(mask, x), weights, eps, dtype)
         width = weights.left.weight.shape[0]
         return both[..., :width, :], both[..., width:, :]
@@ -164,7 +173,7 @@ class Ops:
         self, a: Tensor, b: Tensor, count: Tensor, output: Affine, residual: Residual | None = None, eps: float = 1e-3
     ) -> Tensor:
         """output(sum over sequences of a[i] x b[j]) / (count[i, j] + eps), as [..., i, j, c]."""
-        module, dtype = self._pick(a, [output])
+        module, dtype = self._pick("outer_product_mean", a, [output])
         if a.shape[:-3] != b.shape[:-3]:
             raise ValueError(f"The operands must have one batch, but have shapes {list(a.shape)} and {list(b.shape)}.")
         residual = _checked(residual, (*a.shape[:-2], b.shape[-3]), a, b)
@@ -176,7 +185,7 @@ class Ops:
         self, x: Tensor, weights: TransitionWeights, residual: Residual | None = None, eps: float = 1e-5
     ) -> Tensor:
         """norm -> linear -> ReLU or SwiGLU -> linear."""
-        module, dtype = self._pick(x, weights)
+        module, dtype = self._pick("transition", x, weights)
         return module.transition(x, weights, _checked(residual, x.shape[:-1], x), eps, dtype)
 
     def attention(
@@ -194,7 +203,7 @@ class Ops:
                 "Expected q [..., rows, nq, heads, dim] and k, v [..., rows, nk, heads, dim], "
                 f"but got {list(q.shape)}, {list(k.shape)} and {list(v.shape)}."
             )
-        module, dtype = self._pick(q)
+        module, dtype = self._pick("attention", q)
         if bias is not None:
             bias = _fit(bias, (*q.shape[:-4], 1, q.shape[-2], q.shape[-3], k.shape[-3]), "bias").squeeze(-4)
         if mask is not None:

@@ -34,10 +34,11 @@ WHOLE = Shards()
 GROUP_BYTES = 2**25  # An operand this small is not worth reading the input again for.
 
 
-def channel_groups(channels: int, n: int, element_bytes: int, ranks: int) -> list[slice]:
+def channel_groups(channels: int, n: int, element_bytes: int, ranks: int, least: int | None = None) -> list[slice]:
     """Triangle multiplication's channels, in groups whose gathered operand is a quarter of a rank's share of the pair.
 
-    The groups depend on no rank's own number of rows, since all ranks gather together.
+    The groups depend on no rank's own number of rows, since all ranks gather together. `least` stands in for
+    GROUP_BYTES.
     """
-    count = max(1, min(4 * ranks, channels, -(-n * n * channels * element_bytes // GROUP_BYTES)))
+    count = max(1, min(4 * ranks, channels, -(-n * n * channels * element_bytes // (least or GROUP_BYTES))))
     return [slice(channels * i // count, channels * (i + 1) // count) for i in range(count)]

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from foldspeed.features import prediction_features, unique_rows
+from foldspeed.features import prediction_features, to_device, unique_rows
 from foldspeed.model import AlphaFold
 from foldspeed.ops import autocast
 from foldspeed.protein.records import Alignment, Chain
@@ -34,11 +34,11 @@ def fold(
     recycles: int | None = None,
     dtype: torch.dtype = torch.float32,
 ) -> Prediction:
-    """Predict the alignment's query. The templates are already laid on its columns."""
+    """Predict the alignment's query, on the model's device. The templates are already laid on its columns."""
     features = model.config.features
     batch = prediction_features(unique_rows(alignment), features, templates=templates, seed=seed, recycles=recycles)
-    with torch.no_grad(), autocast(dtype):
-        out = model(batch, logits=False)
+    with torch.no_grad(), autocast(dtype, model.device):
+        out = to_device(model(to_device(batch, model.device), logits=False), "cpu")
     return Prediction(
         Chain(
             decode(alignment.rows[0]),

@@ -15,7 +15,7 @@ from foldspeed.files import digest, output_folder
 from foldspeed.inject import accelerate
 from foldspeed.memory import available
 from foldspeed.model import AlphaFold, Footprint
-from foldspeed.ops import choose, dtype_for
+from foldspeed.ops import choose, device_for, dtype_for
 from foldspeed.predict.folding import Prediction, fold
 from foldspeed.predict.results import Results
 from foldspeed.protein.records import Alignment, Chain
@@ -45,6 +45,7 @@ def predict(
     random_seed: int = 0,
     precision: str = "auto",
     backend: str = "auto",
+    device: str = "auto",
     overwrite: bool = False,
     on_job: Callable[[int, int], None] | None = None,
 ) -> list[Prediction]:
@@ -61,10 +62,11 @@ def predict(
     for name, value in (("number of recycles", num_recycle or 0), ("seed", random_seed)):
         if not 0 <= value < 2**63:
             raise SettingError(f"The {name} cannot be {value}. Give a whole number from 0 to 2**63 - 1.")
-    dtype = dtype_for(precision, backend)
-    choice, jobs = choose(backend, "cpu", dtype), _read(input, alignments, msa_mode)
+    place = device_for(device, backend)
+    dtype = dtype_for(precision, backend, place)
+    choice, jobs = choose(backend, place, dtype), _read(input, alignments, msa_mode)
     weights = find_weights(weights)
-    model = accelerate(AlphaFold.from_file(weights), backend)
+    model = accelerate(AlphaFold.from_file(weights).to(place), backend)
     config = model.config
     if templates and config.templates is None:
         raise SettingError(f"{config.name} reads no templates. Leave them out, or use the weights of model 1 or 2.")
@@ -73,7 +75,7 @@ def predict(
     recycles = config.features.recycles if num_recycle is None else num_recycle
     settings = f"{digest(weights)} {recycles}"
 
-    work, too_large, free = [], [], available()
+    work, too_large, free = [], [], available(place)
     for job, alignment in jobs:
         laid = read_templates(templates, job.chains[0].sequence, config.features.templates)
         for line in (*laid.used, *laid.passed_over):
@@ -81,7 +83,8 @@ def predict(
         results = Results(Path(out), job.name, config.name, random_seed)
         work.append(_Work(alignment, laid.chains, results, _digest(settings, alignment, laid.chains)))
         rows, residues = alignment.rows.shape
-        footprint = Footprint(config, choice.backend, dtype, residues, rows, len(laid.chains), recycles)
+        sizes = residues, rows, len(laid.chains), recycles
+        footprint = Footprint(config, choice.backend, dtype, *sizes, on_gpu=place.type != "cpu")
         if shortfall := footprint.shortfall(free, "Fold its domains apart"):
             too_large.append(InputError(job.source, f"{job.name} does not fit. {shortfall}", job.line))
     raise_problems(too_large)
@@ -92,7 +95,8 @@ def predict(
         raise_problems([InputError(results.structure, cure) for results in taken])
 
         log.info(
-            f"Predicting with {config.name} on {choice} in {str(dtype).removeprefix('torch.')}. Jobs: {len(work)}."
+            f"Predicting with {config.name} on {choice} in {str(dtype).removeprefix('torch.')}. Jobs: {len(work)}. "
+            f"Device: {place}."
         )
         predictions, failures = [], []
         for done, each in enumerate(work):

@@ -16,10 +16,10 @@ def lddt(predicted: Tensor, true: Tensor, mask: Tensor, per_residue: bool = Fals
 
     As in AlphaFold, stereochemistry is not checked, and a point with no neighbour to score gets 1.
     """
-    distances = _distances(true)
-    error = (_distances(predicted) - distances).abs_()
+    apart = distances(true, true)
+    error = (distances(predicted, predicted) - apart).abs_()
     mask = mask.to(error.dtype)
-    scored = (distances < _LDDT_RADIUS) * mask.unsqueeze(-1) * mask.unsqueeze(-2)
+    scored = (apart < _LDDT_RADIUS) * mask.unsqueeze(-1) * mask.unsqueeze(-2)
     scored.diagonal(dim1=-2, dim2=-1).zero_()
     passed = torch.zeros_like(error)
     for threshold in _LDDT_THRESHOLDS:
@@ -48,9 +48,14 @@ def rmsd(predicted: Tensor, true: Tensor, mask: Tensor) -> Tensor:
     return torch.linalg.vector_norm(offsets * _weights(mask, offsets.dtype).sqrt().unsqueeze(-1), dim=(-2, -1))
 
 
-def _distances(points: Tensor) -> Tensor:
-    # The shortcut through a matrix product loses enough digits to move a distance across a threshold.
-    return torch.cdist(points, points, compute_mode="donot_use_mm_for_euclid_dist")
+@torch.no_grad()
+def distances(rows: Tensor, columns: Tensor) -> Tensor:
+    """From differences: the shortcut through a matrix product loses enough digits to move one across a threshold."""
+    if rows.is_cpu:
+        return torch.cdist(rows, columns, compute_mode="donot_use_mm_for_euclid_dist")
+    # On a GPU that takes a block of threads for each distance.
+    x, y, z = (rows[..., :, None, axis] - columns[..., None, :, axis] for axis in range(3))
+    return x.square_().addcmul_(y, y).addcmul_(z, z).sqrt_()
 
 
 def _weights(mask: Tensor, dtype: torch.dtype) -> Tensor:

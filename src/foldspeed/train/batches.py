@@ -1,19 +1,23 @@
 """Which example each step learns from, and its random choices. All follow from the seed, the step and the index."""
 
 import functools
-from collections.abc import Iterator, Sequence
+import itertools
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 
 from foldspeed.config import FeatureConfig
-from foldspeed.features import Batch, training_features
+from foldspeed.features import Batch, to_device, training_features
 
 if TYPE_CHECKING:
     from foldspeed.data import Example
 
 _ORDER, _DROPOUT = 100, 101  # Apart from the streams that `features` takes from the same seed.
+_AHEAD = 2
 
 
 @functools.lru_cache(maxsize=2)
@@ -27,8 +31,37 @@ def examples_of(examples: Sequence["Example"], seed: int, step: int, size: int) 
     return [examples[_order(seed, epoch, len(examples))[place]] for epoch, place in places]
 
 
-def batches_of(examples: Sequence["Example"], config: FeatureConfig, seed: int, step: int) -> Iterator[Batch]:
-    for index, example in enumerate(examples):
-        (dropout_seed,) = np.random.SeedSequence(seed, spawn_key=(_DROPOUT, step, index)).generate_state(1)
-        batch = training_features(*example.load(), config, seed=seed, step=step, index=index)
-        yield batch | {"dropout_seed": torch.tensor(int(dropout_seed))}
+def batch_of(example: "Example", config: FeatureConfig, seed: int, step: int, index: int) -> Batch:
+    (dropout_seed,) = np.random.SeedSequence(seed, spawn_key=(_DROPOUT, step, index)).generate_state(1)
+    batch = training_features(*example.load(), config, seed=seed, step=step, index=index)
+    return batch | {"dropout_seed": torch.tensor(int(dropout_seed))}
+
+
+def feed(
+    examples: Sequence["Example"], config: FeatureConfig, seed: int, steps: range, size: int, device: torch.device
+) -> Generator[Batch, None, None]:
+    """The batches of all those steps in order, on the device."""
+    makers = (
+        functools.partial(batch_of, example, config, seed, step, index)
+        for step in steps
+        for index, example in enumerate(examples_of(examples, seed, step, size))
+    )
+    # A CPU has no core to spare for making the next batch meanwhile.
+    return (make() for make in makers) if device.type == "cpu" else _made_ahead(makers, device)
+
+
+def _made_ahead(makers: Iterator[Callable[[], Batch]], device: torch.device) -> Generator[Batch, None, None]:
+    """An error in making a batch is raised only when its turn comes."""
+
+    def pinned(make: Callable[[], Batch]) -> Batch:
+        if device.type != "cuda":
+            return make()
+        with torch.cuda.device(device):
+            return {key: x.contiguous().pin_memory() for key, x in make().items()}
+
+    with ThreadPoolExecutor(1) as thread:
+        coming = deque(thread.submit(pinned, make) for make in itertools.islice(makers, _AHEAD))
+        while coming:
+            batch = coming.popleft().result()
+            coming.extend(thread.submit(pinned, make) for make in itertools.islice(makers, 1))
+            yield to_device(batch, device)

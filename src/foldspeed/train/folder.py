@@ -59,8 +59,8 @@ class RunFolder:
         except (KeyError, TypeError, ValueError) as error:
             raise InputError(self.checkpoint, f"Its header is damaged ({error}). Copy it again.") from error
 
-    def resume(self, saved: Saved, dtype: torch.dtype) -> Trainer:
-        trainer = Trainer(AlphaFold.outline(saved.config).to_empty(device="cpu"), dtype)
+    def resume(self, saved: Saved, dtype: torch.dtype, device: torch.device) -> Trainer:
+        trainer = Trainer(AlphaFold.outline(saved.config).to_empty(device=device), dtype)
         expect_tensors(self.checkpoint, saved.state, trainer.state(), saved.config.name)
         trainer.restore(saved.state, saved.steps)
         saved.state.clear()

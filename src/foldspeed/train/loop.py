@@ -1,5 +1,6 @@
 """The training loop."""
 
+import itertools
 import logging
 import math
 import os
@@ -7,7 +8,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -21,8 +22,8 @@ from foldspeed.files import digest, output_folder
 from foldspeed.inject import accelerate
 from foldspeed.memory import available
 from foldspeed.model import AlphaFold, Footprint
-from foldspeed.ops import Choice, choose, dtype_for
-from foldspeed.train.batches import batches_of, examples_of
+from foldspeed.ops import Choice, choose, device_for, dtype_for
+from foldspeed.train.batches import examples_of, feed
 from foldspeed.train.folder import Run, RunFolder, Saved
 from foldspeed.train.trainer import Trainer
 from foldspeed.weights import find_weights
@@ -47,13 +48,15 @@ def train(
     batch_size: int | None = None,
     precision: str | None = None,
     backend: str | None = None,
+    device: str = "auto",
     on_step: Callable[[dict[str, Any]], None] | None = None,
 ) -> Path:
     """Train on a folder of structures and alignments up to step `steps`, and return the path of the averaged weights.
 
     If `out` holds a run, it goes on exactly as the unbroken one would have, and settings that are left out keep their
     values. In a new run the preset is that of `weights`, or else "initial_training"; the seed is 0; the batch size
-    is 1; and the precision and backend are "auto". `on_step` is given each line of `out/metrics.jsonl`.
+    is 1; and the precision and backend are "auto". A run may go on on another device. `on_step` is given each line
+    of `out/metrics.jsonl`.
     """
     from foldspeed.data import read_training_set  # Here, so that `Trainer` can be had without gemmi.
 
@@ -61,7 +64,7 @@ def train(
         if value is not None and not least <= value < 2**63:
             raise SettingError(f"The {name} cannot be {value}. Give a whole number from {least} to 2**63 - 1.")
     config = named_preset(preset) if isinstance(preset, str) else preset
-    _arithmetic(precision or "auto", backend or "auto")
+    _arithmetic(precision or "auto", backend or "auto", device)
     start = None if weights is None else find_weights(weights)
     dataset = read_training_set(data, out)
     raise_problems(dataset.problems)
@@ -82,47 +85,49 @@ def train(
             folder.metrics.unlink(missing_ok=True)
             saved = None
         run = replace(saved.run if saved else Run(), **given)
-        dtype, choice = _arithmetic(run.precision, run.backend)
+        place, dtype, choice = _arithmetic(run.precision, run.backend, device)
         if saved:
-            trainer = folder.resume(saved, dtype)
+            trainer = folder.resume(saved, dtype, place)
             before = f" Until now it had precision {saved.run.precision} and backend {saved.run.backend}."
             log.info(f"Resuming after step {trainer.steps}.{'' if run == saved.run else before}")
         else:
-            trainer = Trainer(_first_model(config, start, run.seed), dtype)
+            trainer = Trainer(_first_model(config, start, run.seed).to(place), dtype)
         if trainer.steps < steps:
             _check_memory(trainer, dataset, choice)
         folder.save(trainer, run, with_weights=trainer.steps > 0 or steps == 0)
         model = accelerate(trainer.model, run.backend)
         log.info(
             f"Training {model.config.name} ({sum(x.numel() for x in model.parameters()):,} parameters) on {choice} in "
-            f"{str(dtype).removeprefix('torch.')}. Chains: {len(dataset.examples)}."
+            f"{str(dtype).removeprefix('torch.')}. Chains: {len(dataset.examples)}. Device: {place}."
         )
         _run(trainer, run, dataset, folder, steps, on_step)
     return folder.weights
 
 
-def _arithmetic(precision: str, backend: str) -> tuple[torch.dtype, Choice]:
-    if (dtype := dtype_for(precision, backend)) == torch.float16:
+def _arithmetic(precision: str, backend: str, device: str) -> tuple[torch.device, torch.dtype, Choice]:
+    place = device_for(device, backend)
+    if (dtype := dtype_for(precision, backend, place)) == torch.float16:
         raise SettingError("Training in fp16 needs loss scaling, which foldspeed does not have. Use bf16 or fp32.")
-    return dtype, choose(backend, "cpu", dtype)
+    return place, dtype, choose(backend, place, dtype)
 
 
 def _check_memory(trainer: Trainer, dataset: "TrainingSet", choice: Choice) -> None:
     config, sizes = trainer.model.config, trainer.model.config.features
+    device = trainer.model.device
     by_size = {(min(len(each.sequence), sizes.crop), each.rows): each for each in dataset.examples}
     needs = {
-        Footprint(config, choice.backend, trainer.dtype, *size, 0, sizes.recycles, training=True): example
+        Footprint(config, choice.backend, trainer.dtype, *size, 0, sizes.recycles, True, device.type != "cpu"): example
         for size, example in by_size.items()
     }
     largest, gradients = max(needs, key=Footprint.total), sum(x.nbytes for x in trainer.parameters.values())
-    if shortfall := largest.shortfall(available() - gradients, "Choose a preset with a smaller crop"):
+    if shortfall := largest.shortfall(available(device) - gradients, "Choose a preset with a smaller crop"):
         raise InputError(needs[largest].structure_path, f"A step on {needs[largest].name} does not fit. {shortfall}")
 
 
 def _first_model(config: Config | None, weights: Path | None, seed: int) -> AlphaFold:
     if weights is None:
         with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(seed)
+            torch.default_generator.manual_seed(seed)
             return AlphaFold(config or Config())
     return AlphaFold.from_file(weights, config)
 
@@ -153,14 +158,15 @@ def _run(
     on_step: Callable[[dict[str, Any]], None] | None,
 ) -> None:
     next_save, skipped = time.monotonic() + _SECONDS_BETWEEN_SAVES, 0
-    with _deferred_interrupt() as interrupted:
+    config, remaining = trainer.model.config.features, range(trainer.steps, steps)
+    batches = feed(dataset.examples, config, run.seed, remaining, run.batch_size, trainer.model.device)
+    with _deferred_interrupt() as interrupted, closing(batches):
         while trainer.steps < steps:
             started = time.monotonic()
             examples = examples_of(dataset.examples, run.seed, trainer.steps, run.batch_size)
             names = [example.name for example in examples]
-            batches = batches_of(examples, trainer.model.config.features, run.seed, trainer.steps)
             try:
-                metrics = trainer.step(batches, run.batch_size)
+                metrics = trainer.step(itertools.islice(batches, run.batch_size), run.batch_size)
             except (MemoryError, RuntimeError) as error:
                 if not is_out_of_memory(error):
                     raise

@@ -1,7 +1,6 @@
 """One step of AlphaFold's recipe (Supplementary Methods 1.11), and the state that carries over to the next."""
 
 import math
-from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 import torch
@@ -42,26 +41,31 @@ class Trainer:
     def step(self, batches: Iterable[Batch], size: int) -> dict[str, float]:
         """Learn from `size` examples, and return their mean loss and terms, `grad_norm` and `learning_rate`.
 
-        If `loss` or `grad_norm` is not finite, the step counts but nothing has changed.
+        If `loss` or `grad_norm` is not finite, the step counts but nothing has changed. The batches are on the
+        model's device. The host waits for that only once, when the update has been queued, to read these figures.
         """
-        means: dict[str, float] = defaultdict(float)
+        shares = []
         self.optimizer.zero_grad()
         for batch in batches:
-            with autocast(self.dtype):
+            with autocast(self.dtype, self.model.device):
                 total, terms = self.loss(self.model(batch), batch)
             # Longer chains count for more (Supplementary Methods 1.9).
             (total * batch["seq_mask"].sum().sqrt() / size).backward()
-            for name, value in ({"loss": total.detach()} | terms).items():
-                means[name] += value.item() / size
+            shares.append(torch.stack([total.detach(), *terms.values()]) / size)
 
         self.steps += 1
         rate, parameters = learning_rate(self.recipe, self.steps), list(self.parameters.values())
-        norm = torch.nn.utils.clip_grad_norm_(parameters, self.recipe.clip_norm, foreach=True).item()
-        if math.isfinite(means["loss"]) and math.isfinite(norm):
-            self.optimizer.param_groups[0]["lr"] = rate
-            self.optimizer.step()
+        norm = torch.nn.utils.clip_grad_norm_(parameters, self.recipe.clip_norm, foreach=True)
+        means = torch.stack(shares).sum(0)
+        # Fused Adam leaves out its update by this flag, as it does for a gradient scaler.
+        self.optimizer.found_inf = (~(means[0].isfinite() & norm.isfinite())).float()  # type: ignore[attr-defined]
+        self.optimizer.param_groups[0]["lr"] = rate
+        self.optimizer.step()
+
+        figures = dict(zip(("loss", *terms, "grad_norm"), torch.cat([means, norm[None]]).tolist(), strict=True))
+        if math.isfinite(figures["loss"]) and math.isfinite(figures["grad_norm"]):
             get_ema_multi_avg_fn(self.recipe.average_decay)(list(self.average.values()), parameters, None)
-        return means | {"grad_norm": norm, "learning_rate": rate}
+        return figures | {"learning_rate": rate}
 
     def state(self) -> dict[str, Tensor]:
         """Every tensor that a resumed run needs. They are the live ones, not copies."""

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from foldspeed.features import Batch
 from foldspeed.protein.frames import Frames
+from foldspeed.protein.scores import distances
 from foldspeed.protein.tables import tables
 
 _CLAMP = _UNIT = 10.0  # Å
@@ -41,7 +42,7 @@ def backbone_fape(out: dict[str, Tensor], batch: Batch) -> Tensor:
 
 def _present(mask: Tensor) -> Tensor | slice:
     """Half of all slots are empty. A CPU gains by leaving them out; an accelerator would have to wait for the count."""
-    return mask.nonzero()[:, 0] if mask.is_cpu else slice(None)
+    return mask.nonzero()[:, 0] if mask.is_cpu and not torch.compiler.is_compiling() else slice(None)
 
 
 @torch.no_grad()
@@ -51,7 +52,7 @@ def _prefers_renaming(atoms: Tensor, batch: Batch) -> Tensor:
     swappable, fixed = known * ambiguous, known * (1 - ambiguous)
     rows, columns = _present(swappable), _present(fixed)
     ours, true, renamed = (
-        torch.cdist(x.flatten(0, 1)[rows], x.flatten(0, 1)[columns], compute_mode="donot_use_mm_for_euclid_dist")
+        distances(x.flatten(0, 1)[rows], x.flatten(0, 1)[columns])
         for x in (atoms, batch["atom14_gt_positions"], batch["atom14_alt_gt_positions"])
     )
     gain = torch.zeros_like(known)

@@ -6,6 +6,7 @@ from torch import Tensor
 from foldspeed.features import Batch
 from foldspeed.protein import tables as ideal
 from foldspeed.protein.residues import ALPHABET, RESIDUE_ATOMS
+from foldspeed.protein.scores import distances
 
 _N, _CA, _C, _SG = (RESIDUE_ATOMS["CYS"].index(name) for name in ("N", "CA", "C", "SG"))
 _FARTHEST_CLASH = 2.5  # Å. Two sulphur atoms clash at 2.1; the rest is room for the search's rounding.
@@ -14,11 +15,13 @@ _FARTHEST_CLASH = 2.5  # Å. Two sulphur atoms clash at 2.1; the rest is room fo
 def violations(atoms: Tensor, batch: Batch) -> dict[str, Tensor]:
     """atoms [n, 14, 3] -> the five parts of the loss."""
     exists, table = batch["atom14_atom_exists"], ideal.tables(atoms.device, atoms.dtype)
-    distances = _length(atoms[:, :, None] - atoms[:, None], 1e-10)
+    apart = _length(atoms[:, :, None] - atoms[:, None], 1e-10)
     lower, upper = table.atom14_lower_bound[batch["aatype"]], table.atom14_upper_bound[batch["aatype"]]
     others = exists[:, :, None] * exists[:, None] * (lower > 0)
-    within = (((lower - distances).relu() + (distances - upper).relu()) * others).sum()
-    clash = _clashes(atoms, table.atom14_radius[batch["aatype"]], batch)
+    within = (((lower - apart).relu() + (apart - upper).relu()) * others).sum()
+    # A CPU gains by looking only at atoms that are near each other. A GPU would have to wait for their number.
+    is_eager_cpu = atoms.is_cpu and not torch.compiler.is_compiling()
+    clash = (_clashes_nearby if is_eager_cpu else _clashes_of_all)(atoms, table.atom14_radius[batch["aatype"]], batch)
     # AlphaFold charges each fault to both of its atoms.
     per_atom = 2 / (exists.sum() + 1e-6)
     return _peptide_bonds(atoms, batch) | {"clash": clash * per_atom, "within_residue": within * per_atom}
@@ -51,17 +54,37 @@ def _peptide_bonds(atoms: Tensor, batch: Batch) -> dict[str, Tensor]:
     }
 
 
-def _clashes(atoms: Tensor, radii: Tensor, batch: Batch) -> Tensor:
-    """The total overlap between atoms of different residues. Only pairs that are near enough are looked at."""
+def _can_clash(number: Tensor, slot: Tensor, other_number: Tensor, other_slot: Tensor) -> Tensor:
+    """By the numbers of two atoms' residues, and their slots. It counts each pair one way round."""
+    peptide = (number + 1 == other_number) & (slot == _C) & (other_slot == _N)
+    # As in AlphaFold, this spares every atom in the slot where cysteine has its sulphur.
+    disulphide = (slot == _SG) & (other_slot == _SG)
+    return (number < other_number) & ~peptide & ~disulphide
+
+
+def _clashes_nearby(atoms: Tensor, radii: Tensor, batch: Batch) -> Tensor:
+    """The total overlap between atoms of different residues."""
     residue, slot = batch["atom14_atom_exists"].nonzero().unbind(-1)
     points, radii, number = atoms[residue, slot], radii[residue, slot], batch["residue_index"][residue]
     with torch.no_grad():
         centred = points - points.mean(0)
         i, j = (torch.cdist(centred, centred) < _FARTHEST_CLASH).nonzero().unbind(-1)
-    peptide = (number[i] + 1 == number[j]) & (slot[i] == _C) & (slot[j] == _N)
-    # As in AlphaFold, this spares every atom in the slot where cysteine has its sulphur.
-    disulphide = (slot[i] == _SG) & (slot[j] == _SG)
-    counted = (number[i] < number[j]) & ~peptide & ~disulphide
+    counted = _can_clash(number[i], slot[i], number[j], slot[j])
     i, j = i[counted], j[counted]
-    distances = _length(points.index_select(0, i) - points.index_select(0, j), 1e-10)
-    return (radii[i] + radii[j] - ideal.OVERLAP_TOLERANCE - distances).relu().sum()
+    apart = _length(points.index_select(0, i) - points.index_select(0, j), 1e-10)
+    return (radii[i] + radii[j] - ideal.OVERLAP_TOLERANCE - apart).relu().sum()
+
+
+def _clashes_of_all(atoms: Tensor, radii: Tensor, batch: Batch) -> Tensor:
+    """The same. Its gradient is worked out at once, so that autograd keeps nothing for each pair of atoms."""
+    points, radii, exists = atoms.flatten(0, 1), radii.flatten(), batch["atom14_atom_exists"].flatten() > 0
+    number = batch["residue_index"][:, None].expand(atoms.shape[:2]).flatten()
+    slot = torch.arange(atoms.shape[1], device=atoms.device).repeat(len(atoms))
+    with torch.no_grad():
+        apart = (distances(points, points).square_() + 1e-10).sqrt_()
+        counted = _can_clash(number[:, None], slot[:, None], number, slot) & exists[:, None] & exists
+        overlap = (radii[:, None] + radii - ideal.OVERLAP_TOLERANCE - apart).relu_() * counted
+        push = (overlap > 0) / apart
+        push = push + push.T
+        gradient = torch.stack([(push * (axis - axis[:, None])).sum(1) for axis in points.unbind(1)], 1)
+    return overlap.sum() + ((points - points.detach()) * gradient).sum()

@@ -7,10 +7,11 @@ import platform
 import struct
 import warnings
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from foldspeed.ops.arguments import Variable
 
 DTYPES = {torch.float32: 1, torch.bfloat16: 2}
 X86_BUILDS, ARM_BUILDS = ("portable", "avx2", "avx512", "avx512_bf16", "amx_bf16"), ("neon", "neon_bf16")
@@ -21,14 +22,6 @@ FOLDER = Path(__file__).parent
 _TENSOR, _CALL, _INTEGER, _REAL = (struct.Struct(layout) for layout in ("Q7q", "Q2q", "q", "d"))
 _ABSENT = bytes(_TENSOR.size)
 _HUGE_PAGES_FROM = 2**22
-
-
-class Variable(NamedTuple):
-    """A tensor and its gradient, as in `csrc/core/tensor.h`."""
-
-    value: Tensor | None = None
-    grad: Tensor | None = None
-
 
 Field = Variable | Tensor | int | float | None
 

@@ -7,24 +7,25 @@ time. Training keeps both operands and the product, whose recomputation would be
 import torch
 from torch import Tensor
 
-from foldspeed.ops.native.library import Variable
-from foldspeed.ops.native.operator import Launch
+from foldspeed.ops.arguments import Variable
+from foldspeed.ops.native.library import Build
+from foldspeed.ops.operator import Launch
 from foldspeed.ops.shards import channel_groups
 
 _NO_SIDE = [Variable()] * 5
 
 
-def launch(run: Launch) -> None:
+def launch(build: Build, run: Launch) -> None:
     """With the setting `turned`, all tensors come transposed, so that the kernels walk memory in order."""
     (x, mask, *weights), (eps, turned) = run.inputs, run.settings
     norm, left, right, after = weights[:2], weights[2:6], weights[6:10], weights[10:]
     assert x.value is not None and left[0].value is not None
-    (height, width, _), channels, shards, call = x.value.shape, len(left[0].value), run.shards, run.build.call
+    (height, width, _), channels, shards, call = x.value.shape, len(left[0].value), run.shards, build.call
     n = height if turned else width
     groups = channel_groups(channels, n, run.dtype.itemsize, shards.size)
 
     def planes(count: int = channels) -> Tensor:
-        return run.build.fresh(torch.empty(count, height, width, dtype=run.dtype, device="cpu"))
+        return build.fresh(torch.empty(count, height, width, dtype=run.dtype, device="cpu"))
 
     def upright(planes: Tensor) -> Tensor:
         return planes.mT if turned else planes

@@ -1,32 +1,53 @@
-"""One kernel as a pair of torch operators, forward and backward, which autograd and `torch.compile` understand."""
+"""One fused op as a pair of torch operators, forward and backward, which autograd and `torch.compile` understand."""
 
+import functools
+import importlib
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from foldspeed.ops.arguments import Residual, is_plain, may_overwrite
-from foldspeed.ops.native import library
-from foldspeed.ops.native.library import Build, Variable
+from foldspeed.ops.arguments import Residual, Variable, is_plain, may_overwrite
 from foldspeed.ops.shards import WHOLE, Shards
 
 _WITHOUT_GRADIENT = ("mask", "divisor")
 
+Shapes = tuple[Sequence[int], Sequence[int]]
+NOTHING_KEPT: Shapes = ((0,), (0,))
+
 
 class Launch(NamedTuple):
-    """One run of a kernel, in either direction, with all its tensors allocated."""
+    """One run of an op, in either direction, with all its results allocated."""
 
-    build: Build
     backward: bool
     inputs: list[Variable]
     out: Variable
     scale: Tensor | None
     addend: Tensor | None  # Goes onto the output, or in backward onto the first input's gradient.
     kept: Tensor  # What forward leaves for backward, beside the inputs. It is empty if there is nothing.
+    statistics: Tensor  # Likewise, but in float32.
     settings: tuple[Any, ...]
     dtype: torch.dtype
     shards: Shards
+
+
+class Engine(Protocol):
+    """The module `engine` of a fused backend."""
+
+    def launch(self, op: str, run: Launch) -> None: ...
+
+    def kept_shapes(self, op: str, inputs: Sequence[Any], settings: Sequence[Any]) -> Shapes:
+        """Of `kept` and `statistics`, in training."""
+
+    def fresh(self, x: Tensor) -> Tensor:
+        """Prepare a tensor that has just been allocated."""
+
+
+@functools.cache
+def _engine(backend: str) -> Engine:
+    module: Any = importlib.import_module(f"foldspeed.ops.{backend}.engine")  # Late, as Triton may not be installed.
+    return module
 
 
 def is_transposed(x: Tensor) -> bool:
@@ -50,72 +71,68 @@ class Operator:
     """Registers `foldspeed::NAME` and `foldspeed::NAME_backward`.
 
     Both take the inputs, then the epilogue (`scale`, `base`, and `adds_input` if the base is the first input),
-    `training`, the compute dtype and the settings. Backward recomputes from the inputs. An operator with `kept_shape`
-    also has a tensor of that shape in training, which forward fills and returns beside its result, and backward reads.
+    `training`, the compute dtype, the backend and the settings. Forward returns the result, `kept` and `statistics`.
+    Backward reads those two, and recomputes the rest from the inputs.
     """
 
-    def __init__(
-        self,
-        name: str,
-        inputs: str,
-        settings: str,
-        allocate: Callable[..., Tensor],
-        launch: Callable[[Launch], None],
-        kept_shape: Callable[..., Sequence[int]] = lambda *_: (0,),
-    ) -> None:
-        self.names, self.allocate, self.launch, self.kept_shape = inputs.split(), allocate, launch, kept_shape
+    def __init__(self, name: str, inputs: str, settings: str, allocate: Callable[..., Tensor]) -> None:
+        self.name, self.names, self.allocate = name, inputs.split(), allocate
         self.count = len(self.names)
         tensors = ", ".join(f"Tensor? {name}" for name in (*self.names, "scale", "base"))
-        arguments = f"{tensors}, bool adds_input, bool training, ScalarType dtype{', ' if settings else ''}{settings}"
+        arguments = f"{tensors}, bool adds_input, bool training, ScalarType dtype, str backend"
+        arguments += f", {settings}" if settings else ""
         self.forward_op = torch.library.custom_op(
-            f"foldspeed::{name}",
-            self.forward,
-            mutates_args=(),
-            device_types="cpu",
-            schema=f"({arguments}) -> (Tensor, Tensor)",
+            f"foldspeed::{name}", self.forward, mutates_args=(), schema=f"({arguments}) -> (Tensor, Tensor, Tensor)"
         )
         self.backward_op = torch.library.custom_op(
             f"foldspeed::{name}_backward",
             self.backward,
             mutates_args=(),
-            device_types="cpu",
-            schema=f"(Tensor grad, bool[] wanted, Tensor kept, {arguments}) -> Tensor[]",
+            schema=f"(Tensor grad, bool[] wanted, Tensor kept, Tensor statistics, {arguments}) -> Tensor[]",
         )
-        self.forward_op.register_fake(lambda *arguments: (self._output(*arguments), self._kept(*arguments)))
-        self.backward_op.register_fake(self._gradients)
+        self.forward_op.register_fake(lambda *arguments: (self._output(arguments), *self._kept(arguments)))
+        self.backward_op.register_fake(lambda _, wanted, __, ___, *arguments: self._gradients(wanted, arguments))
         self.forward_op.register_autograd(
-            lambda ctx, grad, _: self.differentiate(ctx, grad, ctx.needs_input_grad, self.backward_op),
-            setup_context=lambda ctx, inputs, output: self.remember(ctx, inputs, output[1]),
+            lambda ctx, grad, *_: self.differentiate(ctx, grad, ctx.needs_input_grad, self.backward_op),
+            setup_context=lambda ctx, inputs, output: self.remember(ctx, inputs, output[1:]),
         )
 
-    def _output(self, *arguments: Any) -> Tensor:
+    def _output(self, arguments: Sequence[Any]) -> Tensor:
         base = arguments[self.count + 1]
         return self.allocate(*arguments[: self.count]) if base is None else empty_like(base)
 
-    def _kept(self, *arguments: Any) -> Tensor:
-        training, dtype = arguments[self.count + 3 : self.count + 5]
-        return arguments[0].new_empty(self.kept_shape(*arguments[: self.count]) if training else 0, dtype=dtype)
+    def _kept(self, arguments: Sequence[Any]) -> tuple[Tensor, Tensor]:
+        inputs, (training, dtype, backend, *settings) = arguments[: self.count], arguments[self.count + 3 :]
+        kept, statistics = _engine(backend).kept_shapes(self.name, inputs, settings) if training else NOTHING_KEPT
+        return inputs[0].new_empty(kept, dtype=dtype), inputs[0].new_empty(statistics, dtype=torch.float32)
 
-    def _gradients(self, grad: Tensor, wanted: list[bool], kept: Tensor, *arguments: Any) -> list[Tensor]:
+    def _gradients(self, wanted: list[bool], arguments: Sequence[Any]) -> list[Tensor]:
         return [empty_like(x) for x, want in zip(arguments, wanted, strict=False) if want]
 
-    def forward(self, *arguments: Any, out: Tensor | None = None, shards: Shards = WHOLE) -> tuple[Tensor, Tensor]:
+    def forward(self, *arguments: Any, out: Tensor | None = None, shards: Shards = WHOLE) -> tuple[Tensor, ...]:
         inputs = [Variable(_readable(x)) for x in arguments[: self.count]]
-        scale, base, adds_input, _, dtype, *settings = arguments[self.count :]
-        build = library.build_for(dtype)
-        out = build.fresh(self._output(*arguments)) if out is None else out
+        scale, base, adds_input, _, dtype, backend, *settings = arguments[self.count :]
+        engine = _engine(backend)
+        out = engine.fresh(self._output(arguments)) if out is None else out
         scale = None if scale is None else _readable(scale.expand_as(out))
         addend = inputs[0].value if adds_input else _readable(base)
-        kept = build.fresh(self._kept(*arguments))
-        self.launch(Launch(build, False, inputs, Variable(out), scale, addend, kept, tuple(settings), dtype, shards))
-        return out, kept
+        kept, statistics = map(engine.fresh, self._kept(arguments))
+        run = Launch(False, inputs, Variable(out), scale, addend, kept, statistics, tuple(settings), dtype, shards)
+        engine.launch(self.name, run)
+        return out, kept, statistics
 
     def backward(
-        self, grad: Tensor, wanted: list[bool], kept: Tensor, *arguments: Any, shards: Shards = WHOLE
+        self,
+        grad: Tensor,
+        wanted: list[bool],
+        kept: Tensor,
+        statistics: Tensor,
+        *arguments: Any,
+        shards: Shards = WHOLE,
     ) -> list[Tensor]:
-        scale, _, adds_input, _, dtype, *settings = arguments[self.count :]
-        build, out = library.build_for(dtype), Variable(None, _readable(grad))
-        gradients = [build.fresh(x) for x in self._gradients(grad, wanted, kept, *arguments)]
+        scale, _, adds_input, _, dtype, backend, *settings = arguments[self.count :]
+        engine, out = _engine(backend), Variable(None, _readable(grad))
+        gradients = [engine.fresh(x) for x in self._gradients(wanted, arguments)]
         remaining = iter(gradients)
         inputs = [
             Variable(_readable(x), next(remaining) if want else None)
@@ -123,13 +140,14 @@ class Operator:
         ]
         scale = None if scale is None else _readable(scale.expand_as(grad))
         addend = out.grad if adds_input else None
-        self.launch(Launch(build, True, inputs, out, scale, addend, kept, tuple(settings), dtype, shards))
+        run = Launch(True, inputs, out, scale, addend, kept, statistics, tuple(settings), dtype, shards)
+        engine.launch(self.name, run)
         return gradients
 
-    def remember(self, ctx: Any, arguments: Sequence[Any], kept: Tensor) -> None:
-        ctx.mark_non_differentiable(kept)
+    def remember(self, ctx: Any, arguments: Sequence[Any], kept: Sequence[Tensor]) -> None:
+        ctx.mark_non_differentiable(*kept)
         ctx.set_materialize_grads(False)  # Or autograd would make zeros as large as `kept`.
-        ctx.save_for_backward(kept, *arguments[: self.count + 1])
+        ctx.save_for_backward(*kept, *arguments[: self.count + 1])
         ctx.rest = arguments[self.count + 2 :]
 
     def differentiate(
@@ -143,6 +161,7 @@ class Operator:
 
     def __call__(
         self,
+        backend: str,
         inputs: Sequence[Tensor | None],
         residual: Residual | None,
         dtype: torch.dtype,
@@ -153,7 +172,7 @@ class Operator:
         adds_input = base is inputs[0]
         scale = None if scale is None else scale.detach().float()
         training = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
-        arguments = (*inputs, scale, None if adds_input else base, adds_input, training, dtype, *settings)
+        arguments = (*inputs, scale, None if adds_input else base, adds_input, training, dtype, backend, *settings)
         if base is not None and may_overwrite(residual) and all(x is None or is_plain(x) for x in inputs):
             torch.autograd.graph.increment_version(base)
             return self.forward(*arguments, out=base, shards=shards)[0]
@@ -163,18 +182,18 @@ class Operator:
 
 
 class _Sharded(torch.autograd.Function):
-    """The same kernel with a gather inside it. An operator's schema has no room for the `Shards`."""
+    """The same op with a gather inside it. An operator's schema has no room for the `Shards`."""
 
     @staticmethod
-    def forward(ctx: Any, operator: Operator, shards: Shards, *arguments: Any) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, operator: Operator, shards: Shards, *arguments: Any) -> tuple[Tensor, ...]:
         ctx.operator, ctx.shards = operator, shards
-        out, kept = operator.forward(*arguments, shards=shards)
-        operator.remember(ctx, arguments, kept)
-        return out, kept
+        results = operator.forward(*arguments, shards=shards)
+        operator.remember(ctx, arguments, results[1:])
+        return results
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
         def backward(*arguments: Any) -> list[Tensor]:
             return ctx.operator.backward(*arguments, shards=ctx.shards)
 
