@@ -5,17 +5,14 @@ import os
 import pytest
 import torch
 
+from tests.support.devices import device_of
+
+# isort: split
 from foldspeed.ops.native import library
 from tests.support import interpreter
 from tests.support.builds import ARM, EMULATED, compile_build, compile_sanitized
-from tests.support.devices import HAS_GPU, device_of
 from tests.support.faults import forgetful, planted  # noqa: F401
 from tests.support.remote import under_qemu
-
-
-def pytest_configure():
-    if not HAS_GPU:
-        os.environ["TRITON_INTERPRET"] = "1"  # It is read when Triton is imported.
 
 
 def pytest_runtest_setup(item):
@@ -23,8 +20,6 @@ def pytest_runtest_setup(item):
         if not importlib.util.find_spec("triton"):
             pytest.skip("Triton is not installed")
         interpreter.prepare()
-        # The interpreter is NumPy, which warns of the infinities in the parts of a tile that are not stored.
-        item.add_marker(pytest.mark.filterwarnings("ignore::RuntimeWarning:(triton|numpy).*"))
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -16,7 +16,7 @@ from triton.backends.compiler import GPUTarget
 
 import foldspeed as fs
 from foldspeed.ops.cases import OPS, Case, Shape
-from foldspeed.ops.triton import cards
+from foldspeed.ops.triton import cards, engine
 from foldspeed.ops.triton.launching import Call, Launcher
 from foldspeed.ops.triton.tiles import Tile
 
@@ -103,6 +103,7 @@ def calls_of(workload: str, precision: str, family: str, device: str = "cpu", n:
 
     with ExitStack() as stack:
         stack.enter_context(mock.patch.object(Launcher, "__call__", catch))
+        stack.enter_context(mock.patch.object(engine, "_stream", lambda _: None))  # Nothing is replayed.
         if device == "cpu":
             stack.enter_context(mock.patch.object(cards, "card", lambda _: cards.Card("none", family, "")))
         WORKLOADS[workload](device, DTYPES[precision], n)

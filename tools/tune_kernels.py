@@ -27,7 +27,7 @@ def settings(call: Call, card: cards.Card) -> list[Tile]:
     if call.size == "short" or name == "pack_mask":
         return call.settings(card)
     if name == "norm_backward":
-        sides, warps, stages = [(0, 0, 0)], (2, 4, 8, 16), (1,)
+        sides, warps, stages = [(0, 0, 0)], (1, 2, 4, 8), (1,)
     elif name in _ATTENTION:
         sides = [(m, n, 0) for m in (32, 64, 128) for n in (32, 64, 128) if (n if name == "key_gradients" else m) > 32]
         warps, stages = (4, 8), (1, 2) if general else (2, 3)
@@ -37,8 +37,8 @@ def settings(call: Call, card: cards.Card) -> list[Tile]:
         sides, warps, stages = list(itertools.product((64, 128), (64, 128), (32, 64))), (4, 8), (3,)
     else:
         k = 32 if general else 128 if call.size == "narrow" else 256
-        sides = list(itertools.product((64, 128), (0,) if name == "triangle_output" else (32, 64, 128), (k,)))
-        warps, stages = (4, 8), (1,) if name == "triangle_output" else (2, 3)
+        sides = list(itertools.product((64, 128), (32, 64, 128), (k,)))
+        warps, stages = (4, 8), (1, 2, 3)
     tried = (Tile(*side, *rest) for side in sides for rest in itertools.product(warps, stages))
     # Under 16 results for each thread, the warps repeat each other's work; over 64, they spill.
     sensible = [x for x in tried if not x.n or 16 <= x.m * x.n // (32 * x.warps) <= 64 or name == "weight_gradient"]

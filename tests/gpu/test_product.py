@@ -2,6 +2,7 @@
 
 import json
 import warnings
+from collections import OrderedDict
 
 import pytest
 import torch
@@ -103,7 +104,7 @@ def test_a_block_can_be_captured_in_a_cuda_graph():
 @pytest.mark.parametrize("op", OPS)
 @pytest.mark.parametrize("width", [128, 256])
 def test_every_setting_that_tuning_may_pick_is_right_and_repeats_bit_for_bit(op, width, monkeypatch):
-    from foldspeed.ops.triton import launching, tiles
+    from foldspeed.ops.triton import launching, replay, tiles
 
     shape, listed = Shape(5, 161, width=width, heads=4, head_width=32, residual=True), tiles.candidates
 
@@ -112,6 +113,7 @@ def test_every_setting_that_tuning_may_pick_is_right_and_repeats_bit_for_bit(op,
 
     for turn in range(3):
         monkeypatch.setattr(launching, "_chosen", {})
+        monkeypatch.setattr(replay, "_records", OrderedDict())
         monkeypatch.setattr(tiles, "candidates", lambda *key, turn=turn: listed(*key)[: turn + 1][-1:])
         ours = run("triton", torch.bfloat16)
         assert_no_worse_than_stock(ours, run("reference", torch.bfloat16), run("reference", torch.float64))

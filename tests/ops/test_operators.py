@@ -4,27 +4,14 @@ from dataclasses import replace
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from foldspeed.ops import Affine, Ops, TransitionWeights, TriangleWeights
 from foldspeed.ops.cases import OPS, Case, Shape
+from tests.support.calls import Calls
 from tests.support.devices import TRITON, device_of
 
 each_backend = pytest.mark.parametrize("backend", ["native", TRITON])
 STRIDED = Shape(7, 9, strided=True, residual=True)
-
-
-class Calls(TorchDispatchMode):
-    """Collects the calls of our own operators."""
-
-    def __init__(self):
-        super().__init__()
-        self.seen = []
-
-    def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
-        if function.namespace == "foldspeed":
-            self.seen.append((function, arguments))
-        return function(*arguments, **keywords or {})
 
 
 def calls_of(op, shape, dtype=torch.float32, backend="native"):

@@ -16,6 +16,7 @@ from foldspeed.ops import choose
 from foldspeed.ops.cases import FAR, OPS, Case, Shape
 from foldspeed.ops.comparison import relative_errors
 from foldspeed.ops.triton import cards, findings, tiles, trust
+from tests.support.calls import Calls
 from tests.support.devices import HAS_GPU, TRITON_DEVICE, triton
 from tests.support.errors import assert_within
 from tests.support.models import ASSETS
@@ -66,9 +67,9 @@ def test_without_triton_auto_takes_tiled_and_the_name_raises(monkeypatch):
 
 
 def operators_of(function):
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+    with Calls() as calls:
         function()
-    return {event.name for event in profile.events() if event.name.startswith("foldspeed::")}
+    return {operator.name() for operator, _ in calls.seen}
 
 
 def test_auto_checks_an_op_once_and_a_later_process_remembers(forgetful, monkeypatch):
@@ -145,7 +146,7 @@ def test_tuning_runs_once_for_all_lengths_and_processes_and_spares_the_tensors(f
     monkeypatch.setattr(tiles, "candidates", lambda *_: [slow, fast])
     monkeypatch.setattr(launching, "milliseconds", milliseconds)
     monkeypatch.setattr(launching, "LARGE", 20)
-    monkeypatch.setattr(launching.Call, "run", lambda call, tile: launched.append(tile) or launch(call, tile))
+    monkeypatch.setattr(launching.Call, "run", lambda call, tile, _: launched.append(tile) or launch(call, tile))
     for n in (7, 16, 33, 2):
         found, truth = (
             run("transition", name, replace(SMALL, n=n), gradients=False, inplace=True)
@@ -163,7 +164,7 @@ def test_a_setting_that_does_not_fit_is_passed_over(monkeypatch):
 
     launch, fitting = launching.Call.run, [tiles.LAST_RESORT]
 
-    def run_if_it_fits(call, tile):
+    def run_if_it_fits(call, tile, _):
         if tile not in fitting:
             raise OutOfResources(2, 1, "shared memory")
         launch(call, tile)

@@ -22,13 +22,14 @@ FAULTS = {
 @pytest.fixture
 def forgetful(tmp_path, monkeypatch):
     """`auto` would like `triton` wherever the tests run that. It gives a function that forgets what is not on disk."""
-    from foldspeed.ops.triton import launching
+    from foldspeed.ops.triton import launching, replay
 
     def forget():
         for cached in (cards.card, findings.findings, trust.doubt):
             cached.cache_clear()
         backends._warned.clear()
         launching._chosen.clear()
+        replay._records.clear()
 
     monkeypatch.setenv("FOLDSPEED_CACHE", str(tmp_path / "cache"))
     monkeypatch.setitem(backends.FUSED, "cpu", "triton")

@@ -93,10 +93,14 @@ def is_plain(x: Tensor) -> bool:
     return type(x) in (Tensor, torch.nn.Parameter)
 
 
+def is_watched() -> bool:
+    """Whether a compiler or a tracer is recording torch's operators. It would not see a kernel that is no operator."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return True
+    return is_in_torch_dispatch_mode() or torch._C._are_functorch_transforms_active()
+
+
 def may_overwrite(residual: Residual | None) -> bool:
-    if residual is None or not residual.inplace or torch.is_grad_enabled():
-        return False
-    # A compiler plans its own memory, and whatever records torch's operators would not see a kernel write.
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or is_in_torch_dispatch_mode():
+    if residual is None or not residual.inplace or torch.is_grad_enabled() or is_watched():
         return False
     return type(residual.base) is Tensor and residual.base.stride(-1) == 1 and 0 not in residual.base.stride()

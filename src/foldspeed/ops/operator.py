@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from foldspeed.ops.arguments import Residual, Variable, is_plain, may_overwrite
+from foldspeed.ops.arguments import Residual, Variable, is_plain, is_watched, may_overwrite
 from foldspeed.ops.shards import WHOLE, Shards
 
 _WITHOUT_GRADIENT = ("mask", "divisor")
@@ -173,16 +173,19 @@ class Operator:
         scale = None if scale is None else scale.detach().float()
         training = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
         arguments = (*inputs, scale, None if adds_input else base, adds_input, training, dtype, backend, *settings)
-        if base is not None and may_overwrite(residual) and all(x is None or is_plain(x) for x in inputs):
+        is_direct = not is_watched() and all(x is None or is_plain(x) for x in (*inputs, scale, base))
+        if is_direct and base is not None and may_overwrite(residual):
             torch.autograd.graph.increment_version(base)
             return self.forward(*arguments, out=base, shards=shards)[0]
-        if shards.size > 1:
-            return _Sharded.apply(self, shards, *arguments)[0]
+        if is_direct and not torch.is_grad_enabled():
+            return self.forward(*arguments, shards=shards)[0]
+        if is_direct or shards.size > 1:
+            return _Direct.apply(self, shards, *arguments)[0]
         return self.forward_op(*arguments)[0]
 
 
-class _Sharded(torch.autograd.Function):
-    """The same op with a gather inside it. An operator's schema has no room for the `Shards`."""
+class _Direct(torch.autograd.Function):
+    """The same op without torch's dispatcher, which costs as much as a small kernel and has no room for `Shards`."""
 
     @staticmethod
     def forward(ctx: Any, operator: Operator, shards: Shards, *arguments: Any) -> tuple[Tensor, ...]:
@@ -195,6 +198,8 @@ class _Sharded(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
         def backward(*arguments: Any) -> list[Tensor]:
+            if ctx.shards.size == 1 and (is_watched() or grad is None or not is_plain(grad)):
+                return ctx.operator.backward_op(*arguments)
             return ctx.operator.backward(*arguments, shards=ctx.shards)
 
         return None, None, *ctx.operator.differentiate(ctx, grad, ctx.needs_input_grad[2:], backward)

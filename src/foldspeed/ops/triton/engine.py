@@ -1,14 +1,17 @@
 """Hands each op to the Triton kernels."""
 
+import functools
+import itertools
 from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
+from triton.runtime import driver
 
 from foldspeed.ops.operator import NOTHING_KEPT, Launch, Shapes
-from foldspeed.ops.triton import attention, outer, shapes, tokenwise, triangle
+from foldspeed.ops.triton import attention, cards, outer, replay, shapes, tokenwise, triangle
 from foldspeed.ops.triton.steps import Steps
 from foldspeed.ops.triton.views import padded
 
@@ -25,6 +28,24 @@ _OPS = {
 
 
 def launch(op: str, run: Launch) -> None:
+    device, function = run.kept.device, functools.partial(_launch, op, run)
+    with torch.cuda.device(device) if run.kept.is_cuda else nullcontext(), torch.autocast(device.type, enabled=False):
+        if run.shards.size > 1 or (stream := _stream(device)) is None:
+            return function(None)
+        tensors = [*itertools.chain(*run.inputs, run.out), run.scale, run.addend, run.kept, run.statistics]
+        is_tf32 = run.dtype == torch.float32 and cards.takes_tf32(device)
+        return replay.run(function, (op, run.settings, run.dtype, is_tf32), tensors, stream)
+
+
+def _stream(device: torch.device) -> int | None:
+    """None in the interpreter, which has no compiled kernels to launch again."""
+    card = cards.card(device)
+    if device.type != "cuda" or isinstance(card, str) or card.interpreted:
+        return None
+    return driver.active.get_current_stream(device.index)
+
+
+def _launch(op: str, run: Launch, recorder: replay.Recorder | None) -> None:
     shapes.check(op, run)
     result = run.out[run.backward]
     assert result is not None
@@ -39,9 +60,7 @@ def launch(op: str, run: Launch) -> None:
             if x is not None:
                 x.zero_()
         return
-    device = result.device
-    with torch.cuda.device(device) if result.is_cuda else nullcontext(), torch.autocast(device.type, enabled=False):
-        _OPS[op](Steps(device, run.dtype), run)
+    _OPS[op](Steps(result.device, run.dtype, recorder), run)
 
 
 def kept_shapes(op: str, inputs: Sequence[Any], settings: Sequence[Any]) -> Shapes:

@@ -16,6 +16,7 @@ from foldspeed.ops.arguments import Affine
 from foldspeed.ops.triton import cards, tiles
 from foldspeed.ops.triton.cards import Card
 from foldspeed.ops.triton.findings import findings
+from foldspeed.ops.triton.replay import Recorder
 from foldspeed.ops.triton.tiles import Tile
 from foldspeed.ops.triton.views import Tokens, Unbiased, block_for
 
@@ -48,18 +49,22 @@ class Call(NamedTuple):
     def positional(self) -> list[Any]:
         return [Unbiased(x.weight) if type(x) is Affine and x.bias is None else x for x in self.arguments]
 
-    def run(self, tile: Tile) -> None:
+    def run(self, tile: Tile, recorder: Recorder | None = None) -> None:
         if programs := self.programs(tile):
-            self.kernel[(programs,)](*self.positional(), **self.keywords(tile))
+            positional, keywords = self.positional(), self.keywords(tile)
+            compiled = self.kernel[(programs,)](*positional, **keywords)
+            if recorder is not None:
+                named = [keywords[name] for name in self.kernel.arg_names[len(positional) :]]
+                recorder.kernel(compiled[programs, 1, 1], positional + named)
 
 
 class Launcher:
     """Runs kernels on one device, with products in one dtype."""
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, device: torch.device, dtype: torch.dtype, recorder: Recorder | None = None) -> None:
         if reason := cards.obstacle(device, (dtype,)):
             raise BackendError(f"The `triton` backend cannot run: {reason}.")
-        self.device, self.dtype, self.card = device, dtype, cards.card(device)
+        self.device, self.dtype, self.card, self.recorder = device, dtype, cards.card(device), recorder
         assert isinstance(self.card, Card)
         # Three products in TF32 have float32's accuracy, and are still faster than one outside the tensor cores.
         self.precision = "tf32" if cards.takes_tf32(device) else "tf32x3"
@@ -86,16 +91,16 @@ class Launcher:
         large = tokens >= LARGE
         if tile := _chosen.get((self.card, large, key)):
             try:
-                return call.run(tile)
+                return call.run(tile, self.recorder)
             except OutOfResources:  # An input in a wider dtype takes more.
                 pass
         assert isinstance(self.card, Card)
         settings = call.settings(self.card)
-        if large and len(settings) > 1 and os.environ.get("FOLDSPEED_AUTOTUNE") != "0":
+        if large and len(settings) > 1 and os.environ.get("FOLDSPEED_AUTOTUNE") != "0" and not self.recorder:
             settings.insert(0, _fastest(call, settings, self.card, " ".join(map(str, key))))
         for setting in (*settings, tiles.LAST_RESORT):
             try:
-                call.run(setting)
+                call.run(setting, self.recorder)
             except OutOfResources as error:
                 reason = str(error).partition(". Reducing")[0]
             else:

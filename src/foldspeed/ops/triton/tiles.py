@@ -42,13 +42,13 @@ _SMALL: _Table = {
         "wide": [(64, 32, 64, 4, 2)],
         "general": [(64, 32, 32, 4, 2)],
     },
-    "triangle_output": {"narrow": [(64, 0, 128, 8, 1)], "wide": [(32, 0, 32, 8, 2)], "general": [(32, 0, 16, 8, 2)]},
+    "triangle_output": {"narrow": [(64, 32, 128, 4, 2)], "wide": [(32, 32, 32, 8, 2)], "general": [(32, 32, 16, 8, 2)]},
     "triangle_output_backward": {
         "narrow": [(64, 32, 128, 4, 2)],
         "wide": [(64, 32, 64, 4, 2)],
         "general": [(64, 32, 32, 4, 2)],
     },
-    "norm_backward": {"narrow": [(0, 0, 0, 8, 1)], "wide": [(0, 0, 0, 8, 1)], "general": [(0, 0, 0, 8, 1)]},
+    "norm_backward": {"narrow": [(0, 0, 0, 2, 1)], "wide": [(0, 0, 0, 8, 1)], "general": [(0, 0, 0, 8, 1)]},
     "weight_gradient": {
         "narrow": [(32, 128, 128, 8, 3)],
         "wide": [(32, 128, 128, 8, 3)],

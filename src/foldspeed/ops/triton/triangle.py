@@ -98,7 +98,7 @@ class _Forward(_Triangle):
             lambda tile: rows * cdiv(n, tile.m) * cdiv(outputs, span),
             (*arguments, self.eps, rows, n),
             self.widths | {"SPAN": span},
-            (0, max(read)),
+            (span, max(read)),
         )
         self.steps(call, rows * n)
 

@@ -46,10 +46,10 @@ def _miss(op: str, device: torch.device, dtype: torch.dtype, training: bool) -> 
     # AlphaFold's widths, and more than one tile each way.
     case = Case(op, Shape(3, 70, width=128, heads=4, head_width=32, residual=True), device=device)
     with torch.autograd.set_multithreading_enabled(False):  # The caller may be autograd's own thread.
-        truth, stock, ours = (
-            case.run(backend, each, gradients=training)
-            for backend, each in (("tiled", torch.float64), ("tiled", dtype), ("triton", dtype))
-        )
+        truth, stock = (case.run("tiled", each, gradients=training) for each in (torch.float64, dtype))
+        # A GPU's third run is a replay, so on other numbers than the first two.
+        for seed in (1, 1, 0) if device.type == "cuda" else (0,):
+            ours = Case(op, case.shape, seed, device).run("triton", dtype, gradients=training)
     # One draw cannot settle a quarter more than stock PyTorch's error, as `verify` does. A fault is far beyond these.
     rounds_to = torch.float16 if dtype == torch.float32 and cards.takes_tf32(device) else dtype
     floor = max(1e-4, 4 * torch.finfo(rounds_to).eps)

@@ -232,8 +232,7 @@ def query_gradient(
     below = tl.load(statistics + (2 * line + 1) * nq + own, own < nq, 0.0)
     tl.store(terms + 3 * line * nq_padded + own, top, own < nq)
     tl.store(terms + (3 * line + 1) * nq_padded + own, below, own < nq)
-    tl.store(terms + (3 * line + 2) * nq_padded + own, expected, own < nq)
-    d_queries = tl.zeros([BM, BD], tl.float32)
+    d_queries, excess = tl.zeros([BM, BD], tl.float32), tl.zeros([BM], tl.float32)
     border = _clear_keys(clear, row, nk, BN)
     for edge in tl.static_range(2):
         for start in range(border if edge else 0, nk if edge else border, BN):
@@ -248,7 +247,10 @@ def query_gradient(
             d_scores = tl.exp2((scores - top[:, None]) * LOG2_E - below[:, None]) * (d_weights - expected[:, None])
             if edge:
                 d_scores = tl.where(live, d_scores, 0.0)
+            excess += tl.sum(d_scores, 1)
             d_queries = tl.dot(d_scores.to(keys.dtype), keys, d_queries, input_precision=PRECISION)
+    # A softmax's gradient sums to zero. What is left comes from the rounding of `out`, and errs alike for all keys.
+    tl.store(terms + (3 * line + 2) * nq_padded + own, expected + excess, own < nq)
     _store(d_q, row, head, block * BM, nq, d_queries * factor, D)
 
 

@@ -36,6 +36,7 @@ def triangle_output(
     SPAN: tl.constexpr,
     PRECISION: tl.constexpr,
     BM: tl.constexpr,
+    BN: tl.constexpr,
     BK: tl.constexpr,
 ) -> None:
     """out = addend + scale layer(product_norm(product)) sigmoid(gate(norm(x))).
@@ -44,15 +45,17 @@ def triangle_output(
     """
     blocks: tl.constexpr = (OUTPUTS + SPAN - 1) // SPAN
     at = locate(tl.program_id(0) // blocks, rows, n, BM)
-    outputs = tl.program_id(0) % blocks * SPAN + tl.arange(0, SPAN)
     edges = normalise(product, product_norm, eps, at, None, layer.weight.dtype.element_ty, HIDDEN, BK)
     if gate is not None:
         normed = normalise(x, norm, eps, at, None, layer.weight.dtype.element_ty, WIDTH, BK)
-    update = normed_linear(product, product_norm, at, edges, layer, outputs, OUTPUTS, HIDDEN, BK, PRECISION)
-    if gate is not None:
-        update *= sigmoid(normed_linear(x, norm, at, normed, gate, outputs, OUTPUTS, WIDTH, BK, PRECISION))
-    tl.debug_barrier()  # No thread is still reading `x`.
-    store_update(out, scale, addend, at, outputs, update, OUTPUTS)
+    step: tl.constexpr = BN if WIDTH <= BK and BN < SPAN else SPAN  # Unless `x` is held, each step would read it again.
+    for start in range(0, SPAN, step):
+        outputs = tl.program_id(0) % blocks * SPAN + start + tl.arange(0, step)
+        update = normed_linear(product, product_norm, at, edges, layer, outputs, OUTPUTS, HIDDEN, BK, PRECISION)
+        if gate is not None:
+            update *= sigmoid(normed_linear(x, norm, at, normed, gate, outputs, OUTPUTS, WIDTH, BK, PRECISION))
+        tl.debug_barrier()  # No thread is still reading `x`.
+        store_update(out, scale, addend, at, outputs, update, OUTPUTS)
 
 
 @triton.jit(do_not_specialize=["rows", "n"])
