@@ -1,5 +1,7 @@
 #include "softmax.h"
 
+#include <vector>
+
 #include "../gemm/computed.h"
 
 namespace fs {
@@ -8,6 +10,9 @@ namespace {
 
 // What replaces a masked score. It is finite, so that a fully masked row averages v.
 constexpr float kMasked = -1e30f;
+
+// Going forward, so many keys go through the softmax at a time. Their scores, and their bias and the next, stay in L2.
+constexpr Index kKeyBlock = 256;
 
 FS_INLINE Vec finite(Vec score) { return -max(splat(kMasked), -max(splat(kMasked), score)); }
 
@@ -64,12 +69,9 @@ Softmax::Softmax(const Task& task, Head inputs, float scale, const ScoreBias& bi
       scale_(scale),
       bias_(bias),
       head_(head),
-      keys_(task.scratch, in_.k.rows, in_.k.cols),
-      values_t_(task.scratch, in_.v.cols, in_.v.rows),
-      scores_(task.scratch.matrix(in_.k.rows, std::min(kQueryBlock, in_.q.rows))),
       narrow_(task.scratch.matrix(in_.q.cols, kQueryBlock)),
+      sums_(task.scratch.matrix(in_.v.cols, kQueryBlock)),
       offsets_(task.scratch.floats(in_.k.rows)) {
-  keys_.pack(View(in_.k));
   bool any = false;
   for (Index key = 0; mask.mask && key < in_.k.rows; ++key) {
     const float entry = mask.mask.at(mask.row, key);
@@ -87,11 +89,18 @@ Matrix Softmax::turned(Matrix m, float factor) {
   return to;
 }
 
-Matrix Softmax::scores(Range queries) {
-  const Matrix q = turned(in_.q.slice(queries), scale_ * kLog2E), scores = scores_.columns({0, q.cols});
-  gemm(keys_, q, scores, onto(bias_.values(head_, queries.first / kQueryBlock)));
+Softmax::Keys Softmax::packed(Range keys, bool with_values) {
+  Keys made{keys, Left(task_.scratch, keys.count, in_.k.cols), Left(task_.scratch, in_.v.cols, keys.count)};
+  made.k.pack(View(in_.k.slice(keys)));
+  if (with_values) made.v_t.pack(in_.v.slice(keys).t());
+  return made;
+}
+
+Matrix Softmax::scores(const Keys& keys, Matrix q, Index block, Matrix room) {
+  const Matrix scores = room.slice({0, keys.range.count}).columns({0, q.cols});
+  gemm(keys.k, q, scores, onto(bias_.values(head_, block).slice(keys.range)));
   for (Index key = 0; offsets_ && key < scores.rows; ++key) {
-    const float offset = offsets_[key];
+    const float offset = offsets_[keys.range.first + key];
     if (offset == -kInfinity) {
       fill(scores.slice({key, 1}), kMasked);
     } else if (offset != 0) {
@@ -102,14 +111,22 @@ Matrix Softmax::scores(Range queries) {
 }
 
 template <bool Backward, class Weights>
-FS_NOINLINE void Softmax::exponentiate(Matrix scores, Weights& weights, Matrix d_weights) {
+FS_NOINLINE void Softmax::exponentiate(Matrix scores, bool is_first, Weights& weights, Matrix d_weights,
+                                       const float* ahead) {
   each_strip(scores.cols, [&](auto vectors, Index at) {
     constexpr int kVectors = decltype(vectors)::value;
     Vec most[kVectors], total[kVectors] = {}, along[kVectors] = {};
-    FS_EACH_OF(vectors, v) most[v] = splat(kMasked);
+    FS_EACH_OF(vectors, v) most[v] = is_first ? splat(kMasked) : load(largest_ + at + v * kLanes);
     for (Index key = 0; key < scores.rows; ++key)
       FS_EACH_OF(vectors, v) most[v] = max(most[v], load(scores[key] + at + v * kLanes));
-    FS_EACH_OF(vectors, v) store(largest_ + at + v * kLanes, most[v]);
+    FS_EACH_OF(vectors, v) {
+      const Index col = at + v * kLanes;
+      if (!is_first) {
+        store(fading_ + col, exp2(load(largest_ + col) - most[v]));
+        total[v] = load(total_ + col) * load(fading_ + col);
+      }
+      store(largest_ + col, most[v]);
+    }
     // Keys are summed in runs, which loses less to rounding.
     for (Index first = 0; first < scores.rows; first += 64) {
       Vec run[kVectors] = {};
@@ -118,6 +135,7 @@ FS_NOINLINE void Softmax::exponentiate(Matrix scores, Weights& weights, Matrix d
         // With 16 registers there is no room for `most`.
         const Vec weight = exp2(load(scores[key] + col) - (kLanes == 16 ? most[v] : load(largest_ + col)));
         run[v] += weight;
+        if (!Backward && v * kLanes % 16 == 0) __builtin_prefetch(ahead + key * kQueryBlock + col, 0, 2);
         if (Backward) along[v] += weight * load(d_weights[key] + col);
         if (Backward && !kComputedInPlace) store(scores[key] + col, weight);
         return weight;
@@ -127,52 +145,68 @@ FS_NOINLINE void Softmax::exponentiate(Matrix scores, Weights& weights, Matrix d
     }
     FS_EACH_OF(vectors, v) {
       const Vec inverse = scores.rows ? 1.f / total[v] : Vec{};
+      store(total_ + at + v * kLanes, total[v]);
       store(inverse_ + at + v * kLanes, inverse);
       store(mean_ + at + v * kLanes, along[v] * inverse);
     }
   });
 }
 
-void Softmax::write_output(const Right& weights, Matrix out) {
-  const Matrix sums = narrow_.columns({0, round_up(out.rows, kLanes)});
-  gemm(values_t_, weights, sums);
+void Softmax::add_values(const Keys& keys, const Right& weights, Index cols) {
+  const Matrix sums = sums_.columns({0, cols});
+  if (keys.range.first) each_vector(sums, [&](Index i, auto v) { v.set(sums[i], v.get(sums[i]) * v.get(fading_)); });
+  gemm(keys.v_t, weights, sums, onto(sums, keys.range.first > 0));
+}
+
+void Softmax::write_output(Matrix out) {
+  const Matrix sums = sums_.columns({0, round_up(out.rows, kLanes)});
   each_vector(sums, [&](Index i, auto v) { v.set(sums[i], v.get(sums[i]) * v.get(inverse_)); });
   copy(sums.columns({0, out.rows}).t(), out);
 }
 
 void Softmax::forward(Matrix out) {
-  values_t_.pack(in_.v.t());
+  const Split parts = Split::at_most(in_.k.rows, kKeyBlock, 32);
+  std::vector<Keys> all;
+  for (Index i = 0; i < parts.parts; ++i) all.push_back(packed(parts[i], true));
+  const Matrix room = task_.scratch.matrix(std::min(kKeyBlock, in_.k.rows), std::min(kQueryBlock, out.rows));
   for (Index first = 0; first < out.rows; first += kQueryBlock) {
     const Range queries{first, std::min(kQueryBlock, out.rows - first)};
-    const Matrix e = scores(queries);
-    Scratch scratch;
-    Computed<false> weights(e, scratch);
-    exponentiate<false>(e, weights, {});
-    write_output(weights.right(), out.slice(queries));
+    const Matrix q = turned(in_.q.slice(queries), scale_ * kLog2E), bias = bias_.values(head_, first / kQueryBlock);
+    for (const Keys& keys : all) {
+      const Matrix e = scores(keys, q, first / kQueryBlock, room);
+      Scratch scratch;
+      Computed<false> weights(e, scratch);
+      // A long chain's bias is larger than L2. What comes next of it lies straight after.
+      exponentiate<false>(e, !keys.range.first, weights, {}, bias ? bias[keys.range.end()] : e.data);
+      add_values(keys, weights.right(), e.cols);
+    }
+    write_output(out.slice(queries));
   }
 }
 
 void Softmax::backward(Matrix d_out, Matrix out, float* d_mask) {
   const Index keys = in_.k.rows, width = in_.k.cols;
   Scratch& lasting = task_.scratch;
+  const Keys all = packed({0, keys}, bool(out));
   Left keys_t(lasting, width, keys), values(lasting, keys, width);
   keys_t.pack(in_.k.t());
   values.pack(View(in_.v));
-  if (out) values_t_.pack(in_.v.t());
-  const Matrix all_d_scores = lasting.matrix(keys, scores_.cols), all_scaled = lasting.matrix(kQueryBlock, width);
+  const Matrix room = lasting.matrix(keys, std::min(kQueryBlock, in_.q.rows));
+  const Matrix all_d_scores = lasting.matrix(keys, room.cols), all_scaled = lasting.matrix(kQueryBlock, width);
   const Matrix dk = lasting.matrix(keys, width), dv = lasting.matrix(keys, width);
 
   // The first block runs even with no queries, and so sets dk and dv.
   for (Index first = 0; first == 0 || first < in_.q.rows; first += kQueryBlock) {
     const Range queries{first, std::min(kQueryBlock, in_.q.rows - first)};
-    const Matrix e = scores(queries), d_scores = all_d_scores.columns({0, e.cols});
     const Matrix q = in_.q.slice(queries), given = d_out.slice(queries);
+    const Matrix e = scores(all, turned(q, scale_ * kLog2E), first / kQueryBlock, room);
+    const Matrix d_scores = all_d_scores.columns({0, e.cols});
     gemm(values, turned(given, 1), d_scores);
     {
       Scratch scratch;
       Computed<true> weights(e, scratch);
-      exponentiate<true>(e, weights, d_scores);
-      if (out) write_output(weights.right(), out.slice(queries));
+      exponentiate<true>(e, true, weights, d_scores, nullptr);
+      if (out) add_values(all, weights.right(), e.cols), write_output(out.slice(queries));
 
       // The weights stay unnormalised, and the narrow gradient is divided in their place.
       const Matrix scaled = all_scaled.slice({0, q.rows});

@@ -56,15 +56,24 @@ class Softmax {
   void backward(Matrix d_out, Matrix out, float* d_mask = nullptr);
 
  private:
-  // In base 2 and masked, as [keys, queries padded to whole vectors].
-  Matrix scores(Range queries);
+  // Some of the keys, as products take them.
+  struct Keys {
+    Range range;
+    Left k, v_t;
+  };
+  Keys packed(Range keys, bool with_values);
 
-  // Fills `weights` with 2^(score - the largest for that query), and sets largest_ and inverse_. Backward also sets
-  // mean_, the mean of `d_weights` under the softmax, and leaves the weights in `scores`.
+  // In base 2 and masked, as [keys, queries padded to whole vectors]. `q` is a block of queries, scaled and turned.
+  Matrix scores(const Keys& keys, Matrix q, Index block, Matrix room);
+
+  // Fills `weights` with 2^(score - the largest so far for that query), and brings largest_ and inverse_ up to date.
+  // fading_ is what the weights of earlier keys must be multiplied by. Backward takes all keys at once, sets mean_,
+  // the mean of `d_weights` under the softmax, and leaves the weights in `scores`. `ahead` is fetched meanwhile.
   template <bool Backward, class Weights>
-  void exponentiate(Matrix scores, Weights& weights, Matrix d_weights);
+  void exponentiate(Matrix scores, bool is_first, Weights& weights, Matrix d_weights, const float* ahead);
 
-  void write_output(const Right& weights, Matrix out);
+  void add_values(const Keys& keys, const Right& weights, Index cols);
+  void write_output(Matrix out);
 
   // The transpose of some rows of m, times `factor`, with zeros up to whole vectors.
   Matrix turned(Matrix m, float factor);
@@ -74,10 +83,10 @@ class Softmax {
   const float scale_;
   const ScoreBias& bias_;
   const Index head_;
-  Left keys_, values_t_;
-  Matrix scores_, narrow_;
+  Matrix narrow_, sums_;
   float* offsets_;  // Of each key, in base 2. Null if all are 0.
-  alignas(64) float largest_[kQueryBlock], inverse_[kQueryBlock], mean_[kQueryBlock];
+  alignas(64) float largest_[kQueryBlock], total_[kQueryBlock], inverse_[kQueryBlock];
+  alignas(64) float fading_[kQueryBlock], mean_[kQueryBlock];
 };
 
 }  // namespace fs

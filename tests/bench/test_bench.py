@@ -52,6 +52,14 @@ def test_every_side_and_every_run_computes_the_same(subject, mode):
 
 
 @each_mode
+@pytest.mark.parametrize("subject", ["block", "attention"])
+def test_torchs_own_attention_computes_what_we_do(subject, mode):
+    case = Case(subject, mode, "fp32", 9, 5, "tiny")
+    truth = subjects.build(case, Side("reference", 1), torch.float64).run()
+    assert_within(relative_errors(subjects.build(case, Side("sdpa", 1), torch.float32).run(), truth), 1e-4)
+
+
+@each_mode
 @pytest.mark.parametrize("chunk", [None, 4])
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.skipif(not peer.version(), reason="OpenFold is not installed")

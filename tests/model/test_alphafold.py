@@ -1,5 +1,6 @@
 """What the oracle does not cover."""
 
+import copy
 from dataclasses import replace
 
 import pytest
@@ -9,13 +10,14 @@ from torch.testing import assert_close
 import foldspeed as fs
 from foldspeed.data import read_structure
 from foldspeed.features import pad, prediction_features, single_sequence, training_features
-from foldspeed.model.loss.violations import violations
+from foldspeed.model.loss.violations import _clashes_nearby, _clashes_of_all, violations
 from foldspeed.nn.base import randomise
 from foldspeed.ops import autocast, tiled
 from foldspeed.ops.comparison import relative_errors
 from foldspeed.protein.frames import Frames
+from foldspeed.protein.tables import tables
 from tests.support.errors import assert_within
-from tests.support.models import CYTOCHROME, example, gradients, small_config
+from tests.support.models import CYTOCHROME, TEMPLATES, example, gradients, small_config
 
 CONFIG = small_config()
 
@@ -131,3 +133,25 @@ def test_bands_of_rows_change_nothing(model, backend, tile, monkeypatch):
 def test_a_model_without_templates_refuses_them():
     with pytest.raises(ValueError, match="reads none"):
         fs.AlphaFold(replace(CONFIG, templates=None))(example(CONFIG))
+
+
+def test_clashes_among_all_atoms_are_those_among_near_ones():
+    batch = example(small_config(crop=30), templates=(), recycles=0)
+    atoms = (0.6 * batch["atom14_gt_positions"].double() + 0.1 * torch.randn(30, 14, 3)).requires_grad_()
+    radii, found = tables("cpu", torch.float64).atom14_radius[batch["aatype"]], []
+    for clashes in (_clashes_nearby, _clashes_of_all):
+        total = clashes(atoms, radii, batch)
+        found.append((total, torch.autograd.grad(3 * total, atoms)))
+    assert found[0][0] > 10
+    assert_close(*found)
+
+
+@pytest.mark.parametrize(
+    "compiler", [pytest.param("eager", marks=pytest.mark.ci), pytest.param("aot_eager", marks=pytest.mark.slow)]
+)
+def test_the_model_and_its_loss_compile_as_one_graph(model, compiler):
+    torch.compiler.reset()
+    batch, loss = example(CONFIG, templates=TEMPLATES[:1]), fs.AlphaFoldLoss(CONFIG)
+    expected = gradients(fs.accelerate(copy.deepcopy(model), "reference").double(), batch)[1]
+    torch.compile(lambda: loss(model(batch), batch)[0], fullgraph=True, backend=compiler)().backward()
+    assert_within(relative_errors({name: x.grad for name, x in model.named_parameters()}, expected), 5e-3)

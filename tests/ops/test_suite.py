@@ -167,6 +167,20 @@ def test_native_past_the_size_of_every_block(op):
     assert_within(relative_errors(Case(op, shape).run("native", torch.float32), truth(op, shape)), 1e-5)
 
 
+@pytest.mark.parametrize("backend", BUILDS, indirect=True)
+@pytest.mark.parametrize("op", ["attention"])
+def test_native_where_the_largest_score_or_the_only_key_comes_in_any_block_of_keys(op, backend):
+    dtype = torch.bfloat16 if library.build_for(torch.bfloat16).name.endswith("bf16") else torch.float32
+    q, k, v = (torch.randn(4, n, 1, 8).to(dtype) for n in (3, 700, 700))
+    bias, mask = torch.zeros(1, 1, 3, 700), torch.ones(4, 700, dtype=torch.bool)
+    bias[0, 0, 0, 5] = bias[0, 0, 1, 350] = bias[0, 0, 2, 699] = 7
+    mask[1, :690] = mask[2, 10:] = mask[3] = False
+    found = Ops("native").attention(q, k, v, bias, mask)
+    expected = Ops("reference").attention(q.double(), k.double(), v.double(), bias.double(), mask)
+    limit = max(1e-5, torch.finfo(dtype).eps)
+    assert_within(relative_errors(dict(enumerate(found)), dict(enumerate(expected))), limit)
+
+
 @each_op
 @pytest.mark.parametrize("backend", ["tiled", "native", TRITON])
 def test_each_input_can_be_the_only_one_that_is_not_frozen(op, backend):

@@ -170,7 +170,8 @@ def test_a_setting_that_does_not_fit_is_passed_over(monkeypatch):
         launch(call, tile)
 
     monkeypatch.setattr(launching.Call, "run", run_if_it_fits)
-    assert_within(relative_errors(run("gated_attention", "triton"), run("gated_attention", "reference")), 1e-5)
+    truth = run("gated_attention", "reference", dtype=torch.float64)
+    assert_within(relative_errors(run("gated_attention", "triton"), truth), 1e-5)
     fitting.clear()
     with pytest.raises(fs.BackendError, match=r"shared memory.*Use the `tiled` backend"):
         run("gated_attention", "triton")

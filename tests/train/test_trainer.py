@@ -9,7 +9,7 @@ from torch.testing import assert_close
 import foldspeed as fs
 from foldspeed.nn.base import randomise
 from foldspeed.train import Trainer, learning_rate
-from foldspeed.train.batches import examples_of
+from foldspeed.train.batches import _made_ahead, examples_of
 from tests.support.errors import assert_within
 from tests.support.models import example, gradients, small_config, with_features
 
@@ -64,3 +64,18 @@ def test_each_epoch_takes_every_example_once_whatever_the_batch_size(count, size
     taken = [x for step in range(count) for x in examples_of(range(count), seed, step, size)]
     assert all(Counter(taken[start : start + count]) == Counter(range(count)) for start in range(0, len(taken), count))
     assert taken == [examples_of(range(count), seed, step, 1)[0] for step in range(count * size)]
+
+
+def test_batches_made_ahead_come_in_order_and_an_error_in_its_turn():
+    begun = []
+
+    def makers():
+        for number in (4, 2, 0, 1, 1, 1, 1):
+            begun.append(number)
+            yield lambda number=number: {"x": torch.tensor(4 // number)}
+
+    batches = _made_ahead(makers(), torch.device("cpu"))
+    assert next(batches)["x"] == 1 and begun == [4, 2, 0]
+    assert next(batches)["x"] == 2
+    with pytest.raises(ZeroDivisionError):
+        next(batches)

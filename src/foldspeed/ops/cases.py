@@ -97,7 +97,7 @@ class Case:
         far = self.expanse.new_empty(0).set_(
             self.expanse.untyped_storage(), self.used, values.shape, (step, *values.stride()[1:])
         )
-        self.used += -(-each // 16) * 16
+        self.used += (each // 16 + 1 + len(values)) * 16  # Rounding up each step has moved the last row that far.
         return far.copy_(values)
 
     def tokens(self, name: str, rows: int, n: int, width: int) -> Tensor:

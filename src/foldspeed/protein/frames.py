@@ -1,12 +1,12 @@
 """Rigid frames and quaternions (w, x, y, z). Leading axes broadcast as they do in arithmetic."""
 
-from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from foldspeed.protein.constants import made_once
 from foldspeed.protein.precision import full_precision
 
 
@@ -99,14 +99,12 @@ class _Algebra(NamedTuple):
     identity: Tensor  # [4, 4]
 
 
-@cache
-def _algebra(device: torch.device, dtype: torch.dtype) -> _Algebra:
+@made_once
+def _algebra(device: torch.device | str, dtype: torch.dtype) -> _Algebra:
     one, i, j, k = identity = np.eye(4)
     product = np.array([[one, i, j, k], [i, -one, k, -j], [j, -k, -one, i], [k, j, -i, -one]])
     # Column v of the matrix is q v q*, for v in i, j, k.
     rotation = np.einsum("avm,mbr,b->abrv", product, product, [1, -1, -1, -1])[..., 1:, 1:]
     rotation = (rotation + rotation.swapaxes(0, 1)) / 2
-    # Tensors made in inference mode could not be saved for backward by a later caller.
-    with torch.inference_mode(False):
-        arrays = product.reshape(16, 4), rotation.reshape(16, 9), identity
-        return _Algebra(*(torch.tensor(array, device=device, dtype=dtype) for array in arrays))
+    arrays = product.reshape(16, 4), rotation.reshape(16, 9), identity
+    return _Algebra(*(torch.tensor(array, device=device, dtype=dtype) for array in arrays))

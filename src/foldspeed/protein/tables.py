@@ -23,6 +23,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from foldspeed.protein.constants import made_once
 from foldspeed.protein.residues import ATOM_INDEX, ATOMS, RESIDUE_ATOMS
 
 # The peptide bond, in Å. The bond into a proline is longer.
@@ -83,17 +84,14 @@ class Tables:
     group_alt_sign: Tensor  # [21, 8, 3] half a turn about x where that only swaps names
 
 
-@cache
-def tables(device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32) -> Tables:
-    """The tables on that device, made once."""
-    # Tensors made in inference mode could not be saved for backward by a later caller.
-    with torch.inference_mode(False):
-        return Tables(
-            **{
-                name: torch.tensor(array, device=device, dtype=torch.int64 if array.dtype.kind == "i" else dtype)
-                for name, array in _arrays().items()
-            }
-        )
+@made_once
+def tables(device: torch.device | str, dtype: torch.dtype) -> Tables:
+    return Tables(
+        **{
+            name: torch.tensor(array, device=device, dtype=torch.int64 if array.dtype.kind == "i" else dtype)
+            for name, array in _arrays().items()
+        }
+    )
 
 
 @cache
