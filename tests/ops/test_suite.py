@@ -15,6 +15,7 @@ from foldspeed.ops.native import library
 from tests.support.builds import ARM, EMULATED
 from tests.support.devices import HAS_GPU, TRITON, TRITON_DEVICE, device_of, needs_gpu, triton
 from tests.support.errors import assert_no_worse_than_stock, assert_within
+from tests.support.interpreter import take_wide_tiles
 
 SHAPES = {
     "single": Shape(1, 1),
@@ -47,6 +48,8 @@ def _several_tiles(request, monkeypatch):
     monkeypatch.setattr(shards, "GROUP_BYTES", 2**17)
     if request.node.get_closest_marker("triton"):
         monkeypatch.setattr("foldspeed.ops.triton.steps.WORKSPACE", max(2**16, 64 * shape.n**2 if pair else 0))
+        if shape is SHAPES["wide"]:
+            take_wide_tiles(monkeypatch)
 
 
 @functools.cache

@@ -10,6 +10,7 @@ from foldspeed.ops.cases import OPS, Case, Shape
 from foldspeed.ops.native import engine
 from foldspeed.verify import checks, planning
 from tests.support.devices import HAS_GPU, TRITON_DEVICE, needs_gpu, triton
+from tests.support.interpreter import take_wide_tiles
 
 
 def run(*arguments):
@@ -63,6 +64,7 @@ def test_a_lack_of_memory_is_said_and_is_no_miss(monkeypatch):
 @pytest.mark.parametrize("fault", [None, "forward", "backward", "compile"])
 def test_a_fault_in_a_triton_kernel_is_a_miss(planted, fault, monkeypatch):
     monkeypatch.setattr(planning, "_SHARED_OUT", ())  # Another process would not have the fault.
+    take_wide_tiles(monkeypatch)
     if fault:
         planted(fault)
     result = run("transition", "--quick", "--backend", "triton", "--precision", "fp32")
@@ -71,7 +73,8 @@ def test_a_fault_in_a_triton_kernel_is_a_miss(planted, fault, monkeypatch):
 
 @triton
 @pytest.mark.parametrize("precision", ["fp32", "fp16", pytest.param("bf16", marks=needs_gpu)])
-def test_a_whole_block_on_triton(precision):
+def test_a_whole_block_on_triton(precision, monkeypatch):
+    take_wide_tiles(monkeypatch)
     shape = Shape(18, 20) if HAS_GPU else Shape(5, 7)
     outcome = checks.examine(verify.Check("triton", TRITON_DEVICE, precision, "block", "small", shape))
     assert not (outcome.missed or outcome.skipped) and outcome.error > 0, outcome

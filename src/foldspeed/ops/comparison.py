@@ -1,5 +1,6 @@
 """How far results are from the truth, tensor by tensor, and how far they may be."""
 
+import functools
 from collections.abc import Callable, Mapping
 
 import torch
@@ -42,12 +43,13 @@ def beside_stock(
     """Errors in 16 bits, and their limits. The three functions give the results for a seed.
 
     In a vector of a few elements the ratio of two rounding errors is mostly chance. So a miss on the first draw is
-    settled on a fixed number of them, pooled.
+    settled on more of them, pooled.
     """
-    for count in (1, draws):
+    sides = [functools.cache(results) for results in (ours, stock, truth)]
+    for count in (1, 4, draws):
         *pooled, exact = (
             {name: torch.stack([x[name] for x in each]) for name in each[0]}
-            for each in ([results(seed) for seed in range(count)] for results in (ours, stock, truth))
+            for each in ([results(seed) for seed in range(count)] for results in sides)
         )
         errors, stock_errors = (relative_errors(found, exact) for found in pooled)
         # Where stock PyTorch has rounded nothing to 16 bits, float32's limit is the one that holds.

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from triton import knobs
 from triton.runtime.errors import OutOfResources
 
 from foldspeed.errors import BackendError
@@ -130,6 +131,8 @@ def _fastest(call: Call, settings: list[Tile], card: Card, key: str) -> Tile:
 
 def milliseconds(call: Call, tile: Tile, repeats: int = 5) -> float:
     """The best of some runs. It is infinite for a setting that does not fit."""
+    if knobs.runtime.interpret:
+        return 0  # The interpreter's time means nothing.
     try:
         call.run(tile)
     except OutOfResources:
