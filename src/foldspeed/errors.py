@@ -46,4 +46,5 @@ def raise_problems(problems: list[InputError]) -> None:
 
 def is_out_of_memory(error: Exception) -> bool:
     """Torch's allocators raise kinds of RuntimeError."""
-    return isinstance(error, MemoryError) or any(x in str(error) for x in ("can't allocate memory", "out of memory"))
+    signs = "can't allocate memory", "out of memory", "Invalid buffer size"
+    return isinstance(error, MemoryError) or any(sign in str(error) for sign in signs)

@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 from typer.testing import CliRunner
 
 from foldspeed.cli import app
@@ -71,3 +72,12 @@ def test_a_mistake_ends_with_a_message_and_no_output(tmp_path, monkeypatch, argu
     result = run(*arguments)
     assert (result.exit_code, message in result.stderr) == (status, True), result.stderr
     assert not (tmp_path / "out").exists()
+
+
+def test_a_full_gpu_is_a_message(tmp_path, monkeypatch):
+    def full(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    monkeypatch.setattr(torch.nn.Module, "to", full)
+    result = run("predict", CYTOCHROME[1], tmp_path, "--weights", WEIGHTS)
+    assert result.exit_code == 1 and "--device" in result.stderr

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import warnings
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -64,6 +65,21 @@ def test_without_triton_auto_takes_tiled_and_the_name_raises(monkeypatch):
     assert "foldspeed[triton]" in str(choose("auto", TRITON_DEVICE)) and choose("auto", "mps").backend == "tiled"
     with pytest.raises(fs.BackendError, match=r"foldspeed\[triton\]"):
         choose("triton", TRITON_DEVICE)
+
+
+def test_a_triton_that_does_not_start_is_one_reason_for_all_ops(monkeypatch):
+    import triton
+
+    def fail(_):
+        raise RuntimeError("Failed to find C compiler.")
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(name="A100", major=8, minor=0))
+    monkeypatch.setattr(type(triton.runtime.driver), "active", property(fail))
+    monkeypatch.setenv("TRITON_INTERPRET", "0")
+    with pytest.warns(RuntimeWarning, match="Failed to find C compiler") as caught:
+        assert {choose("auto", "cuda", torch.bfloat16, op=op).backend for op in OPS} == {"tiled"}
+    assert len(caught) == 1
 
 
 def operators_of(function):

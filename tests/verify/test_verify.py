@@ -60,6 +60,13 @@ def test_a_lack_of_memory_is_said_and_is_no_miss(monkeypatch):
     assert result.exit_code == 1 and "0 checks passed, 0 missed, 2 skipped" in result.stdout
 
 
+def test_a_backend_that_had_no_memory_does_not_pass_on_anothers_checks(monkeypatch):
+    real = Case.run
+    monkeypatch.setattr(Case, "run", lambda *x, **options: torch.empty(2**50) if "tiled" in x else real(*x, **options))
+    result = run("transition", "--quick", "--backend", "native,tiled", "--precision", "fp32")
+    assert result.exit_code == 1 and "2 checks passed, 0 missed, 2 skipped" in result.stdout
+
+
 @triton
 @pytest.mark.parametrize("fault", [None, "forward", "backward", "compile"])
 def test_a_fault_in_a_triton_kernel_is_a_miss(planted, fault, monkeypatch):

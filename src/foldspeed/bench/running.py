@@ -6,7 +6,7 @@ import signal
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -80,6 +80,9 @@ def _measure(plan: Plan, case: Case, repeats: int, truth: Path | None) -> list[R
                     step(result, calls[result.side])
                 except _Failure as failure:
                     result.failure = str(failure)
+                if case.device != "cpu":
+                    with suppress(_Failure):
+                        calls[result.side](worker.release)  # The next side may need the room.
 
         def weigh(result: Result, call: Callable[..., Any]) -> float:
             seconds, result.peak_bytes, result.error = call(worker.first_run, truth if checked == case else None)
@@ -96,8 +99,8 @@ def _measure(plan: Plan, case: Case, repeats: int, truth: Path | None) -> list[R
 
         def time(result: Result, call: Callable[..., Any]) -> None:
             result.times.append(weigh(result, call) if result.peak_bytes is None else call(worker.run))
-            if not weighed_apart or case.device != "cpu":
-                call(worker.release)  # The next side may need the room.
+            if not weighed_apart:
+                call(worker.release)
 
         def check(result: Result, call: Callable[..., Any]) -> None:
             if checked != case:
@@ -107,14 +110,15 @@ def _measure(plan: Plan, case: Case, repeats: int, truth: Path | None) -> list[R
         turns(load)
         for done in range(repeats + 1):
             for count, meter in meters.items():
-                rates[count] = max(rates.get(count, 0), meter(worker.matmul_rate, case.precision, case.device))
+                with suppress(_Failure):  # The sides' times stand without it.
+                    rates[count] = max(rates.get(count, 0), meter(worker.matmul_rate, case.precision, case.device))
             if done < repeats:
                 turns(time)
         if truth:
             turns(check)
 
     for result in results:
-        result.matmul_rate, side = rates[result.side.threads], result.side
+        result.matmul_rate, side = rates.get(result.side.threads), result.side
         others = [x.seconds for x in results if x.seconds and not x.side.ours and x.side.threads == side.threads]
         if side.ours and result.seconds and others:
             result.speedup = min(others) / result.seconds

@@ -173,7 +173,7 @@ def verify(
                 outcomes[outcome.check] = outcome
                 bar.show(len(outcomes), len(plan.checks))
         display.show_outcomes([outcomes[check] for check in plan.checks])
-    raise typer.Exit(int(any(x.missed for x in outcomes.values()) or all(x.skipped for x in outcomes.values())))
+    raise typer.Exit(0 if verify.has_passed(list(outcomes.values())) else 1)
 
 
 @app.command()

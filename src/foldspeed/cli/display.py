@@ -14,7 +14,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table
 
-from foldspeed.errors import FoldspeedError, SettingError
+from foldspeed.errors import FoldspeedError, SettingError, is_out_of_memory
 
 if TYPE_CHECKING:
     from foldspeed.bench import Result
@@ -55,6 +55,11 @@ def reporting() -> Iterator[None]:
     except (FoldspeedError, OSError, MemoryError) as error:
         _remark(f"Error: {error}", "red")
         raise typer.Exit(2 if isinstance(error, SettingError) else 1) from None
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        _remark("Error: Out of memory. If other programs fill the GPU, choose another with --device, or cpu.", "red")
+        raise typer.Exit(1) from None
     except KeyboardInterrupt:
         raise typer.Exit(130) from None
     finally:

@@ -53,7 +53,9 @@ def choose(
         if is_mendable:
             _warn_once(reason, f"foldspeed is using its slower `tiled` backend. `{fused}` cannot run: {reason}.")
         return Choice("tiled", f"`{fused}` cannot run: {reason}")
-    if op and (backend, fused) == ("auto", "triton") and (doubt := trust.doubt(op, device, dtypes[-1], training)):
+    if not op or (backend, fused) != ("auto", "triton"):
+        return Choice(fused, detail)
+    if doubt := trust.doubt(op, device, dtypes[-1], training, cards.takes_tf32(device, dtypes[-1])):
         reason = f"`triton`'s {op} failed its check on {detail}: {doubt}"
         _warn_once(op, f"{reason}. The slower `tiled` takes its place. Please report what `foldspeed verify` prints.")
         return Choice("tiled", reason)

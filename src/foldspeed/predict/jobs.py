@@ -8,6 +8,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
+
 from foldspeed.data import Job, read_jobs, read_templates
 from foldspeed.errors import FoldspeedError, InputError, SettingError, is_out_of_memory, raise_problems
 from foldspeed.features import single_sequence
@@ -107,7 +109,8 @@ def predict(
                 folded = fold(model, each.alignment, each.templates, seed=random_seed, recycles=recycles, dtype=dtype)
                 predictions.append(each.results.write(folded, each.inputs))
             except (FoldspeedError, MemoryError, RuntimeError) as error:
-                cure = "out of memory. Fold its domains apart, or use --precision bf16 or a larger machine."
+                halving = "--precision bf16 or " if dtype == torch.float32 else ""
+                cure = f"out of memory. Fold its domains apart, or use {halving}a larger machine."
                 failures.append(f"{each.results.job}: {cure if is_out_of_memory(error) else error}")
                 log.warning(failures[-1])
             else:

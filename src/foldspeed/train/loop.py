@@ -170,8 +170,9 @@ def _run(
             except (MemoryError, RuntimeError) as error:
                 if not is_out_of_memory(error):
                     raise
+                halving = "--precision bf16, " if trainer.dtype == torch.float32 else ""
                 raise FoldspeedError(
-                    f"Step {trainer.steps + 1} ran out of memory on {', '.join(names)}. Use --precision bf16, a preset "
+                    f"Step {trainer.steps + 1} ran out of memory on {', '.join(names)}. Use {halving}a preset "
                     "with a smaller crop (initial_training), or a larger machine. The batch size makes no difference."
                 ) from error
             bad = [name for name, value in metrics.items() if not math.isfinite(value)]

@@ -55,12 +55,15 @@ class Trainer:
 
         self.steps += 1
         rate, parameters = learning_rate(self.recipe, self.steps), list(self.parameters.values())
-        norm = torch.nn.utils.clip_grad_norm_(parameters, self.recipe.clip_norm, foreach=True)
+        is_apple = self.model.device.type == "mps"
+        norm = torch.nn.utils.clip_grad_norm_(parameters, self.recipe.clip_norm, foreach=not is_apple)
         means = torch.stack(shares).sum(0)
-        # Fused Adam leaves out its update by this flag, as it does for a gradient scaler.
-        self.optimizer.found_inf = (~(means[0].isfinite() & norm.isfinite())).float()  # type: ignore[attr-defined]
+        is_finite = means[0].isfinite() & norm.isfinite()
         self.optimizer.param_groups[0]["lr"] = rate
-        self.optimizer.step()
+        if not is_apple:  # Elsewhere fused Adam leaves out its update by this flag, as it does for a gradient scaler.
+            self.optimizer.found_inf = (~is_finite).float()  # type: ignore[attr-defined]
+        if not is_apple or is_finite:
+            self.optimizer.step()
 
         figures = dict(zip(("loss", *terms, "grad_norm"), torch.cat([means, norm[None]]).tolist(), strict=True))
         if math.isfinite(figures["loss"]) and math.isfinite(figures["grad_norm"]):

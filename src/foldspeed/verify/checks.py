@@ -68,9 +68,16 @@ def _errors(check: Check) -> tuple[dict[str, float], dict[str, float]]:
 
 def _op(check: Check, backend: str, dtype: torch.dtype, device: torch.device, seed: int) -> Results:
     """Prediction has kernels of its own, and works in place, so its result is checked too."""
-    case = Case(check.op, check.shape, seed, device)
-    predicted = case.run(backend, dtype, gradients=False, inplace=True)["out"]
-    return case.run(backend, dtype) | {"out, in prediction": predicted}
+
+    def both(seed: int) -> Results:
+        case = functools.partial(Case, check.op, check.shape, seed, device)
+        predicted = case().run(backend, dtype, gradients=False, inplace=True)["out"]
+        return case().run(backend, dtype) | {"out, in prediction": predicted}
+
+    # A model's calls are nearly all replays, which begin with the third.
+    for _ in range(2 if (backend, device.type, seed) == ("triton", "cuda", 0) else 0):
+        both(1)
+    return both(seed)
 
 
 def _block(shape: Shape, backend: str, dtype: torch.dtype, device: torch.device, seed: int) -> Results:

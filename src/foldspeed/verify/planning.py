@@ -100,14 +100,19 @@ def run(plan: Plan) -> Iterator[Outcome]:
     ]
     if shared_out:
         room = min(available(), available(shared_out[0].device)) // _BYTES_PER_PROCESS
-        count, spawn = int(max(1, min(os.cpu_count() or 1, 16, room))), multiprocessing.get_context("spawn")
+        count, spawn = int(max(1, min(len(os.sched_getaffinity(0)), 16, room))), multiprocessing.get_context("spawn")
         processes = ProcessPoolExecutor(count, spawn, _begin)
         try:
-            for check, outcome in [(check, processes.submit(examine, check)) for check in shared_out[::-1]]:
+            for check, future in [(check, processes.submit(examine, check)) for check in shared_out[::-1]]:
                 try:
-                    yield outcome.result()
+                    outcome = future.result()
                 except BrokenExecutor:
                     yield Outcome(check, failure="a process died while this was to be checked")
+                    continue
+                if outcome.failure:  # The card may take only one process, or have had no room for so many.
+                    shared_out.remove(check)
+                else:
+                    yield outcome
         finally:
             processes.shutdown(cancel_futures=True)
     yield from (examine(check) for check in plan.checks if check not in shared_out)
@@ -116,3 +121,9 @@ def run(plan: Plan) -> Iterator[Outcome]:
 def _begin() -> None:
     torch.set_num_threads(1)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent gets it too.
+
+
+def has_passed(outcomes: Sequence[Outcome]) -> bool:
+    """Nothing has missed, and each op has run on each backend at some size."""
+    ran = {(x.check.backend, x.check.op) for x in outcomes if not x.skipped}
+    return all(not x.missed and (x.check.backend, x.check.op) in ran for x in outcomes)

@@ -41,11 +41,14 @@ def card(device: torch.device) -> Card | str:
     if device.type == "cpu":
         return "it runs on GPUs, and on a CPU only in Triton's interpreter (TRITON_INTERPRET=1)"
     own = torch.cuda.get_device_properties(device)
-    if torch.version.hip:
-        return Card(own.name, "cdna", versions)
-    if own.major < 8:
+    if not torch.version.hip and own.major < 8:
         return f"it needs compute capability 8.0 (A100, RTX 30) or later, and {own.name} has {own.major}.{own.minor}"
-    return Card(own.name, family_of(own.major, own.minor), versions)
+    try:
+        triton.runtime.driver.active.get_current_device()  # It first compiles some C.
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0][:200].rstrip(".")
+        return f"Triton does not start ({reason}). It needs a C compiler and Python's headers"
+    return Card(own.name, "cdna" if torch.version.hip else family_of(own.major, own.minor), versions)
 
 
 def obstacle(device: torch.device, dtypes: tuple[torch.dtype, ...]) -> str | None:
@@ -59,6 +62,6 @@ def obstacle(device: torch.device, dtypes: tuple[torch.dtype, ...]) -> str | Non
     return None
 
 
-def takes_tf32(device: torch.device) -> bool:
+def takes_tf32(device: torch.device, dtype: torch.dtype = torch.float32) -> bool:
     """Whether torch has been told that products of float32 may round their operands to 10 bits."""
-    return device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return dtype == torch.float32 and device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"

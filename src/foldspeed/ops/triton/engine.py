@@ -33,8 +33,7 @@ def launch(op: str, run: Launch) -> None:
         if run.shards.size > 1 or (stream := _stream(device)) is None:
             return function(None)
         tensors = [*itertools.chain(*run.inputs, run.out), run.scale, run.addend, run.kept, run.statistics]
-        is_tf32 = run.dtype == torch.float32 and cards.takes_tf32(device)
-        return replay.run(function, (op, run.settings, run.dtype, is_tf32), tensors, stream)
+        return replay.run(function, (op, run.settings, run.dtype, cards.takes_tf32(device, run.dtype)), tensors, stream)
 
 
 def _stream(device: torch.device) -> int | None:

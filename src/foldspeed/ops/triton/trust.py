@@ -12,11 +12,11 @@ from foldspeed.ops.triton.findings import findings
 
 
 @functools.cache
-def doubt(op: str, device: torch.device, dtype: torch.dtype, training: bool) -> str:
+def doubt(op: str, device: torch.device, dtype: torch.dtype, training: bool, is_tf32: bool) -> str:
     """Why the op cannot be trusted, or "". A result is remembered; an error, which the user may mend, is not."""
     card = cards.card(device)
     assert isinstance(card, cards.Card)
-    known, key = findings(card), f"{op} {dtype} {'training' if training else 'forward'}"
+    known, key = findings(card), f"{op} {'tf32' if is_tf32 else dtype} {'training' if training else 'forward'}"
     if key not in known.checks:
         try:
             # Autocast, no_grad, a checkpoint's hooks and a tracer's modes all belong to the thread that set them.
@@ -51,7 +51,7 @@ def _miss(op: str, device: torch.device, dtype: torch.dtype, training: bool) -> 
         for seed in (1, 1, 0) if device.type == "cuda" else (0,):
             ours = Case(op, case.shape, seed, device).run("triton", dtype, gradients=training)
     # One draw cannot settle a quarter more than stock PyTorch's error, as `verify` does. A fault is far beyond these.
-    rounds_to = torch.float16 if dtype == torch.float32 and cards.takes_tf32(device) else dtype
+    rounds_to = torch.float16 if cards.takes_tf32(device, dtype) else dtype
     floor = max(1e-4, 4 * torch.finfo(rounds_to).eps)
     limits = {name: max(3 * error, floor) for name, error in relative_errors(stock, truth).items()}
     for name, (error, limit) in misses(relative_errors(ours, truth), limits).items():
