@@ -135,7 +135,7 @@ FS_NOINLINE void Softmax::exponentiate(Matrix scores, bool is_first, Weights& we
         // With 16 registers there is no room for `most`.
         const Vec weight = exp2(load(scores[key] + col) - (kLanes == 16 ? most[v] : load(largest_ + col)));
         run[v] += weight;
-        if (!Backward && v * kLanes % 16 == 0) __builtin_prefetch(ahead + key * kQueryBlock + col, 0, 2);
+        if (v * kLanes % 16 == 0) __builtin_prefetch(ahead + key * kQueryBlock + col, 0, 2);
         if (Backward) along[v] += weight * load(d_weights[key] + col);
         if (Backward && !kComputedInPlace) store(scores[key] + col, weight);
         return weight;
@@ -201,11 +201,13 @@ void Softmax::backward(Matrix d_out, Matrix out, float* d_mask) {
     const Matrix q = in_.q.slice(queries), given = d_out.slice(queries);
     const Matrix e = scores(all, turned(q, scale_ * kLog2E), first / kQueryBlock, room);
     const Matrix d_scores = all_d_scores.columns({0, e.cols});
+    const Matrix bias = bias_.values(head_, first / kQueryBlock);
+    const Matrix d_bias = q.rows ? bias_.gradient(head_, first / kQueryBlock, task_) : Matrix{};
     gemm(values, turned(given, 1), d_scores);
     {
       Scratch scratch;
       Computed<true> weights(e, scratch);
-      exponentiate<true>(e, true, weights, d_scores, nullptr);
+      exponentiate<true>(e, true, weights, d_scores, d_bias ? d_bias.data : e.data);
       if (out) add_values(all, weights.right(), e.cols), write_output(out.slice(queries));
 
       // The weights stay unnormalised, and the narrow gradient is divided in their place.
@@ -216,8 +218,8 @@ void Softmax::backward(Matrix d_out, Matrix out, float* d_mask) {
 
     Scratch scratch;
     Computed<true> gradient(d_scores, scratch);
-    const Matrix d_bias = q.rows ? bias_.gradient(head_, first / kQueryBlock, task_) : Matrix{};
-    each_strip(e.cols, [&, e, d_scores, d_bias](auto vectors, Index at) {
+    const float* ahead = bias ? bias[keys] : e.data;  // The next block's. The pass before fetched d_bias.
+    each_strip(e.cols, [&, e, d_scores, d_bias, ahead](auto vectors, Index at) {
       constexpr int kVectors = decltype(vectors)::value;
       Vec mean[kVectors], factor[kVectors];
       FS_EACH_OF(vectors, v) {
@@ -228,6 +230,7 @@ void Softmax::backward(Matrix d_out, Matrix out, float* d_mask) {
       gradient.template fill<kVectors>({0, keys}, at, [&](Index key, int v) __attribute__((always_inline)) {
         const Index col = at + v * kLanes;
         const Vec d_score = load(e[key] + col) * factor[v] * (load(d_scores[key] + col) - mean[v]);
+        if (v * kLanes % 16 == 0) __builtin_prefetch(ahead + key * kQueryBlock + col, 0, 2);
         if (d_bias) store(d_bias[key] + col, load(d_bias[key] + col) + d_score);
         if (d_mask && !kComputedInPlace) store(d_scores[key] + col, d_score);
         return d_score;

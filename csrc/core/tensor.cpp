@@ -122,21 +122,37 @@ void Epilogue::expect(const Variable& x, const Variable& out, bool backward) con
   addend.expect(added[0], added[1], added[2], "the residual is not the shape of the output");
 }
 
-void Epilogue::apply_scale(Tile tile, Matrix update) const {
-  if (!scale) return;
-  tile.each_token([&](Index row, Index col, Index i) {
-    const float* factors = scale.floats() + scale.offset(row, col);
-    each_vector(update.cols, [&](auto v) { v.set(update[i], v.get(update[i]) * v.get(factors)); });
+void Epilogue::write_update(Matrix update, const Variable& out, Tile tile) const {
+  out.value.typed([&](auto* written) {
+    addend.typed([&](auto* added) {
+      tile.each_token([&](Index row, Index col, Index i) {
+        const float *values = update[i], *factors = scale ? scale.floats() + scale.offset(row, col) : nullptr;
+        const auto* before = token_at(addend, added, row, col);
+        auto* token = token_at(out.value, written, row, col);
+        each_vector(update.cols, [&](auto v) {
+          const Vec value = factors ? v.get(values) * v.get(factors) : v.get(values);
+          v.set(token, before ? value + v.get(before) : value);
+        });
+      });
+    });
   });
 }
 
-void Epilogue::add_and_write(Matrix values, const Tensor& to, Tile tile) const {
-  if (addend && to) {
-    each_token(addend, tile, [&](Index i, auto* token) {
-      each_vector(values.cols, [&](auto v) { v.set(values[i], v.get(values[i]) + v.get(token)); });
+Matrix Epilogue::read_gradient(const Variable& out, Tile tile, Scratch& scratch) const {
+  if (!scale) return read_tokens(out.grad, tile, scratch);
+  const Matrix gradient = scratch.matrix(tile.count, out.grad.size[2]);
+  out.grad.typed([&](auto* elements) {
+    tile.each_token([&](Index row, Index col, Index i) {
+      const float* factors = scale.floats() + scale.offset(row, col);
+      const auto* token = token_at(out.grad, elements, row, col);
+      each_vector(gradient.cols, [&](auto v) { v.set(gradient[i], v.get(token) * v.get(factors)); });
     });
-  }
-  write_tokens(values, to, tile);
+  });
+  return gradient;
+}
+
+void Epilogue::add_and_write(Matrix values, const Tensor& to, Tile tile) const {
+  if (to) Epilogue{{}, addend}.write_update(values, {to, {}}, tile);
 }
 
 }  // namespace fs

@@ -115,19 +115,23 @@ class Tiling {
   Split split_;
 };
 
-// Calls body(index in the tile, pointer to the token), and asks for later tokens ahead of time: those of a transposed
-// tensor lie far apart, where the CPU does not look by itself.
+// One token, or null if the tensor is absent. It asks for a later one ahead of time: those of a transposed tensor lie
+// far apart, where the CPU does not look by itself.
+template <class T>
+FS_INLINE T* token_at(const Tensor& t, T* elements, Index row, Index col) {
+  constexpr Index kAhead = 4;
+  if (!t) return nullptr;
+  T* token = elements + t.offset(row, col);
+  if (col + kAhead < t.size[1])
+    for (Index at = 0; at < t.size[2]; at += 64 / sizeof(T)) __builtin_prefetch(token + kAhead * t.stride[1] + at);
+  return token;
+}
+
+// Calls body(index in the tile, pointer to the token).
 template <class Body>
 FS_INLINE void each_token(const Tensor& t, Tile tile, Body body) {
-  constexpr Index kAhead = 4;
   t.typed([&](auto* elements) {
-    tile.each_token([&](Index row, Index col, Index i) {
-      auto* token = elements + t.offset(row, col);
-      if (col + kAhead < t.size[1])
-        for (Index at = 0; at < t.size[2]; at += 64 / sizeof *token)
-          __builtin_prefetch(token + kAhead * t.stride[1] + at);
-      body(i, token);
-    });
+    tile.each_token([&](Index row, Index col, Index i) { body(i, token_at(t, elements, row, col)); });
   });
 }
 
@@ -152,18 +156,11 @@ struct Epilogue {
   Tensor scale, addend;
 
   void expect(const Variable& x, const Variable& out, bool backward) const;
-  void apply_scale(Tile tile, Matrix update) const;
-  void add_and_write(Matrix values, const Tensor& to, Tile tile) const;
+  void write_update(Matrix update, const Variable& out, Tile tile) const;
+  Matrix read_gradient(const Variable& out, Tile tile, Scratch& scratch) const;
 
-  void write_update(Matrix update, const Variable& out, Tile tile) const {
-    apply_scale(tile, update);
-    add_and_write(update, out.value, tile);
-  }
-  Matrix read_gradient(const Variable& out, Tile tile, Scratch& scratch) const {
-    Matrix gradient = read_tokens(out.grad, tile, scratch);
-    apply_scale(tile, gradient);
-    return gradient;
-  }
+  // With no scale. It does nothing if `to` is absent.
+  void add_and_write(Matrix values, const Tensor& to, Tile tile) const;
 };
 
 }  // namespace fs

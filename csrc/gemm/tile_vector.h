@@ -32,10 +32,6 @@ FS_INLINE T pinned(T value) {
 
 template <int Rows, int Vectors, bool ByRows>
 FS_INLINE void tile(const Strip& s, Index row, const char*& ahead, Index ahead_step) {
-  if (s.start.stride && s.a.cols > 32) {
-    for (int r = 0; r < Rows; ++r)
-      for (int col = 0; col < Vectors * kLanes; col += 16) __builtin_prefetch(s.start.at(row + r, col).data);
-  }
   // x86 addresses three rows from one pointer.
   constexpr int kPointers = ByRows ? (Rows + 2) / 3 : 1;
   const float *a[kPointers], *b = s.b.data;
@@ -64,10 +60,21 @@ FS_INLINE void tile(const Strip& s, Index row, const char*& ahead, Index ahead_s
   const auto advance = [&](int words) __attribute__((always_inline)) {
     for (int i = 0; ByRows && i < kPointers; ++i) a[i] = pinned(a[i] + words);
   };
-  for (Index left = s.a.cols / 4; left; --left, ahead += ahead_step) {
+  const auto turn = [&]() __attribute__((always_inline)) {
     __builtin_prefetch(ahead, 0, 2);
     step(0), step(1), step(2), step(3), advance(4);
+    ahead += ahead_step;
+  };
+  // The first turns each ask for a row that the tile ends with. Asked for all at once, many lines do not come.
+  const Index turns = s.a.cols / 4, first_turns = std::min<Index>(Rows, turns);
+  const Start ending = (s.start.stride ? s.start : onto(s.c)).at(row, 0);
+  const float* wanted = ending.data;
+#pragma GCC unroll 1
+  for (Index left = first_turns; left; --left, wanted += ending.stride) {
+    for (int col = 0; col < Vectors * kLanes; col += 16) __builtin_prefetch(wanted + col);
+    turn();
   }
+  for (Index left = turns - first_turns; left; --left) turn();
 #pragma GCC unroll 1
   for (Index left = s.a.cols % 4; left; --left) step(0), advance(1);
   finish_tile(s, row, sums);

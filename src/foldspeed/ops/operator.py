@@ -50,6 +50,14 @@ def _engine(backend: str) -> Engine:
     return module
 
 
+def _launch(engine: Engine, op: str, run: Launch) -> None:
+    """Most calls pass by torch's dispatcher, so the profiler has to be told of them."""
+    if not torch.autograd._profiler_enabled():
+        return engine.launch(op, run)
+    with torch.profiler.record_function(f"foldspeed::{op}{'_backward' * run.backward}"):
+        return engine.launch(op, run)
+
+
 def is_transposed(x: Tensor) -> bool:
     """Whether [..., rows, n, channels] is stored column after column."""
     return x.ndim >= 3 and bool(x.stride(-3) > 0) and bool(x.stride(-3) < x.stride(-2))
@@ -118,7 +126,7 @@ class Operator:
         addend = inputs[0].value if adds_input else _readable(base)
         kept, statistics = map(engine.fresh, self._kept(arguments))
         run = Launch(False, inputs, Variable(out), scale, addend, kept, statistics, tuple(settings), dtype, shards)
-        engine.launch(self.name, run)
+        _launch(engine, self.name, run)
         return out, kept, statistics
 
     def backward(
@@ -141,7 +149,7 @@ class Operator:
         scale = None if scale is None else _readable(scale.expand_as(grad))
         addend = out.grad if adds_input else None
         run = Launch(True, inputs, out, scale, addend, kept, statistics, tuple(settings), dtype, shards)
-        engine.launch(self.name, run)
+        _launch(engine, self.name, run)
         return gradients
 
     def remember(self, ctx: Any, arguments: Sequence[Any], kept: Sequence[Tensor]) -> None:

@@ -20,4 +20,5 @@ def made_once(make: Callable[[torch.device | str, torch.dtype], _Made]) -> Calla
 
     # `torch.compiler.assume_constant_result` sets this too, but first imports the compiler, which takes a second.
     constant._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    constant.cache_clear = cached.cache_clear  # type: ignore[attr-defined]
     return constant
