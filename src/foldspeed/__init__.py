@@ -9,13 +9,14 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from foldspeed import config, nn, ops
+    from foldspeed import config, nn, ops, parallel
     from foldspeed.config import Config
     from foldspeed.data import load_example
     from foldspeed.errors import BackendError, FoldspeedError, InputError, SettingError
     from foldspeed.inject import accelerate
     from foldspeed.model import AlphaFold, AlphaFoldLoss
     from foldspeed.ops import attention
+    from foldspeed.parallel import clip_grad_norm_, full_state_dict, load_checkpoint, parallelize, save_checkpoint, shard_optimizer
     from foldspeed.predict import predict
     from foldspeed.train import train
 
@@ -36,11 +37,20 @@ __all__ = [
     "ops",
     "predict",
     "train",
+    "parallel",
+    "clip_grad_norm_",
+    "full_state_dict",
+    "load_checkpoint",
+    "parallelize",
+    "save_checkpoint",
+    "shard_optimizer",
 ]
 
 _HOMES = {
     **dict.fromkeys(("AlphaFold", "AlphaFoldLoss"), "model"),
     **dict.fromkeys(("BackendError", "FoldspeedError", "InputError", "SettingError"), "errors"),
+    **dict.fromkeys(("clip_grad_norm_", "full_state_dict", "parallelize", "shard_optimizer"), "parallel"),
+    **dict.fromkeys(("load_checkpoint", "save_checkpoint"), "parallel"),
     "Config": "config",
     "accelerate": "inject",
     "attention": "ops",

@@ -22,7 +22,8 @@ def metrics(out):
 
 
 def outcome(out):
-    return metrics(out), (out / "weights.safetensors").read_bytes(), (out / "checkpoint.safetensors").read_bytes()
+    last = {path.name: path.read_bytes() for path in max((out / "checkpoint").iterdir()).iterdir()}
+    return metrics(out), (out / "weights.safetensors").read_bytes(), last
 
 
 def test_a_run_that_is_broken_off_in_any_way_ends_as_the_unbroken_one(data, tmp_path):
@@ -184,4 +185,4 @@ def test_a_step_that_cannot_fit_is_refused_before_anything_is_saved(data, tmp_pa
     monkeypatch.setenv("FOLDSPEED_MEMORY", "0.21")
     with pytest.raises(fs.InputError, match=r"b.pdb.gz: A step on b:A does not fit. 128 residues .* smaller crop"):
         fs.train(data, tmp_path / "run", preset="tiny", steps=1)
-    assert not list((tmp_path / "run").glob("*.safetensors"))
+    assert not list((tmp_path / "run").rglob("*.safetensors"))

@@ -24,6 +24,10 @@ _BACKENDS = "auto, native, triton, tiled or reference."
 
 Out = Annotated[Path, typer.Argument(metavar="OUT", help="The folder for the results. It is made if need be.")]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda, cuda:NUMBER or mps. auto is a GPU if there is one.")]
+Devices = Annotated[
+    int | None,
+    typer.Option(help="How many GPUs, or processes on the CPU. Under torchrun or srun, by default all that it started."),
+]
 Alignments = Annotated[
     Path | None, typer.Option(help="An A3M file, or a folder of them, matched to FASTA records by sequence.")
 ]
@@ -44,6 +48,15 @@ def _options(
     pass
 
 
+def _under_launcher(devices: int | None) -> tuple[int | None, bool]:
+    """-> the number of devices, and whether this process speaks for the job."""
+    from foldspeed.parallel.world import seat
+
+    if (own := seat()) and devices in (None, own.local_size):
+        devices = own.size
+    return devices, not own or own.rank == 0 or devices == 1
+
+
 @app.command()
 def train(
     data: Annotated[
@@ -60,10 +73,14 @@ def train(
     precision: Annotated[str | None, typer.Option(help=f"auto, fp32 or bf16. {_AUTO}")] = None,
     backend: Annotated[str | None, typer.Option(help=_BACKENDS)] = None,
     device: Device = "auto",
+    devices: Devices = None,
+    dap: Annotated[int, typer.Option(help="So many devices share each example, for longer crops.")] = 1,
+    zero: Annotated[int, typer.Option(help="1, 2 or 3 shards the weights and the optimizer over the devices.")] = 0,
 ) -> None:
     """Train or fine-tune a model. Run it again on the same OUT to resume."""
     spare_page_faults()
     with display.reporting(), display.Bar("Training") as bar:
+        devices, is_first = _under_launcher(devices)
 
         def on_step(record: dict[str, Any]) -> None:
             bar.show(record["step"], steps, f"loss {record['loss']:.3f}")
@@ -79,9 +96,13 @@ def train(
             precision=precision,
             backend=backend,
             device=device,
+            devices=devices,
+            dap=dap,
+            zero=zero,
             on_step=on_step,
         )
-    display.say(f"The weights are in {path}")
+    if is_first:
+        display.say(f"The weights are in {path}")
 
 
 @app.command()
@@ -102,10 +123,12 @@ def predict(
     precision: Annotated[str, typer.Option(help=f"auto, fp32, bf16 or fp16. {_AUTO}")] = "auto",
     backend: Annotated[str, typer.Option(help=_BACKENDS)] = "auto",
     device: Device = "auto",
+    devices: Devices = None,
 ) -> None:
     """Predict structures: a PDB file with pLDDT as the B-factor, and scores in JSON, for each job."""
     spare_page_faults()
     with display.reporting(), display.Bar("Predicting") as bar:
+        devices, _ = _under_launcher(devices)
         foldspeed.predict(
             input,
             out,
@@ -118,6 +141,7 @@ def predict(
             precision=precision,
             backend=backend,
             device=device,
+            devices=1 if devices is None else devices,
             overwrite=overwrite,
             on_job=bar.show,
         )

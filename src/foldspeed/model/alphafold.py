@@ -117,7 +117,8 @@ class AlphaFold(Layer):
         elif self.templates is not None and torch.is_grad_enabled():
             msa = _Unused.apply(msa, *self.templates.parameters())
         pair = self.extra_msa(batch, pair, pair_mask, extra_seed)
-        msa, pair = self.evoformer(self.shards.split(msa, 0), pair, msa_mask, pair_mask, evoformer_seed, inplace=True)
+        msa = self.shards.transpose(msa.transpose(0, 1), len(mask))
+        msa, pair = self.evoformer(msa, pair, msa_mask, pair_mask, evoformer_seed, inplace=True)
         columns = self.shards.transpose(msa, len(msa_mask))[:, :clusters]
         first_row = self.shards.gather(columns[:, 0], 0, len(mask)).clone()
 

@@ -42,20 +42,21 @@ class InputEmbedder(Layer):
         self.offsets = Linear(2 * _MAX_OFFSET + 1, config.pair.width)
 
     def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """-> the whole msa [s, n, c], and pair [rows, n, c]."""
+        """-> msa [s, residues, c] and pair [rows, n, c]."""
         target, index = batch["target_feat"], batch["residue_index"]
         own_index, left = self.shards.split(index, 0), self.left(self.shards.split(target, 0))
-        right, from_target = self.right(target), self.target(target)
+        right, from_target = self.right(target), self.target(self.shards.split(target, 0))
+        features = self.shards.split(batch["msa_feat"], 1)
 
         def pair(rows: slice) -> Tensor:
             offsets = (own_index[rows, None] - index).clamp(-_MAX_OFFSET, _MAX_OFFSET) + _MAX_OFFSET
             return left[rows, None] + right + self.offsets(one_hot(offsets, self.offsets.in_features, target.dtype))
 
         def msa(rows: slice) -> Tensor:
-            return self.msa(batch["msa_feat"][rows]) + from_target
+            return self.msa(features[rows]) + from_target
 
         return (
-            by_bands(msa, len(batch["msa_feat"]), from_target.numel(), target.device),
+            by_bands(msa, len(features), from_target.numel(), target.device),
             by_bands(pair, len(left), right.numel(), target.device),
         )
 
@@ -78,7 +79,7 @@ class RecyclingEmbedder(Layer):
 
     def forward(self, msa: Tensor, pair: Tensor, last: Recycled | None) -> tuple[Tensor, Tensor]:
         """With gradients off, it overwrites the pair."""
-        first_row = msa.new_zeros(1, msa.shape[-1]) if last is None else last.first_row
+        first_row = msa.new_zeros(1, msa.shape[-1]) if last is None else self.shards.split(last.first_row, 0)
 
         def recycled(rows: slice) -> Tensor:
             if last is None:

@@ -29,6 +29,7 @@ class Footprint:
     recycles: int
     training: bool = False
     on_gpu: bool = False
+    dap: int = 1  # So many ranks share the example. The figures are for one of them.
 
     def total(self) -> float:
         """In bytes. In training the gradients come on top."""
@@ -37,7 +38,9 @@ class Footprint:
 
     def tensors(self) -> float:
         features = (self.recycles + 1) * self.residues * (212 * self._clusters + 20 * self._extra_rows)
-        return features + (self._training() if self.training else self._prediction())
+        if self.dap == 1:
+            return features + (self._training() if self.training else self._prediction())
+        return features + (self._training() if self.training else self._prediction()) / self.dap + self._between_ranks()
 
     def shortfall(self, free: float, cure: str) -> str | None:
         """What to tell the user if this does not fit."""
@@ -47,6 +50,7 @@ class Footprint:
         cures = [
             cure,
             *(["use --precision bf16"] if self.dtype == torch.float32 else []),
+            f"spread it over more devices with {'--dap' if self.training else '--devices'}",
             *(["use --backend auto"] if self.backend == "reference" else []),
         ]
         return (
@@ -84,6 +88,16 @@ class Footprint:
         if c.templates and self.templates:
             stages.append(self.templates * self._pairs(c.templates.pair.width) + self._pair_work(c.templates.pair))
         return pair + msa + self.residues**2 * _FLOAT + max(stages)
+
+    def _between_ranks(self) -> float:
+        """What every rank holds whole, and what is in flight."""
+        c, n = self.config, self.residues
+        msa = max(self._rows(self._clusters, c.msa.width), self._rows(self._extra_rows, c.extra_msa.width))
+        operand = self._pairs(c.pair.triangle_width) / (1 if self.backend == "reference" else 4 * self.dap)
+        if not self.training:
+            return 2 * operand + 2 * msa / self.dap + n * n * _FLOAT * c.msa.heads
+        losses = n * n * _FLOAT * (2 * c.pair.width + 64 * (4 + 3 * c.heads.pae) + 420)
+        return 3 * operand + 2 * msa / self.dap + losses * (1 - 1 / self.dap)
 
     def _pair_work(self, c: PairConfig) -> float:
         """The most that a layer on the pair takes beside the pair, going forward."""

@@ -34,7 +34,7 @@ class TemplateEmbedder(Layer):
     def forward(
         self, batch: Batch, pair: Tensor, pair_mask: Tensor, seed: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """-> the new pair [rows, n, c], rows for the MSA [t, n, c], and their mask [t, n].
+        """-> the new pair [rows, n, c], rows for the MSA [t, residues, c], and their mask [t, n].
 
         With gradients off, it overwrites the pair.
         """
@@ -92,4 +92,4 @@ class TemplateEmbedder(Layer):
         features = torch.cat(
             [one_hot(aatype, len(ALPHABET), mask.dtype), angles.flatten(-2), renamed.flatten(-2), mask], -1
         )
-        return self.rows(self.torsions(features).relu()), mask[..., _PSI]
+        return self.rows(self.torsions(self.shards.split(features, 1)).relu()), mask[..., _PSI]

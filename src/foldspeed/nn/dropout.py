@@ -20,11 +20,16 @@ def _hashes(seed: Tensor, count: int) -> Tensor:
     return _mix(_mix(torch.arange(1, count + 1, device=seed.device)) ^ (seed & _LOW_32_BITS))
 
 
+def new_seed(device: torch.device) -> Tensor:
+    """From torch's generator."""
+    return torch.randint(_LOW_32_BITS, (), device=device)
+
+
 def seeds(seed: Tensor | None, count: int, training: bool, device: torch.device) -> list[Tensor | None]:
     """Independent seeds, which come from torch's generator if `seed` is None. Out of training all are None."""
     if not training:
         return [None] * count
-    return list(_hashes(torch.randint(_LOW_32_BITS, (), device=device) if seed is None else seed, count).unbind())
+    return list(_hashes(new_seed(device) if seed is None else seed, count).unbind())
 
 
 def dropout_scale(seed: Tensor | None, rate: float, *shape: int) -> Tensor | None:

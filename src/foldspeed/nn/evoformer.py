@@ -52,7 +52,7 @@ class PairBlock(Layer):
         layers = list(zip((self.outgoing, self.incoming, self.starting, self.ending), shared, strict=True))
         for layer, own_scale in layers[2:] + layers[:2] if self.attention_first else layers:
             pair = layer(pair, mask, Residual(pair, own_scale, inplace))
-            pair, mask, inplace = self.shards.transpose(pair, n), mask.mT, True
+            pair, mask, inplace = self.shards.transpose(pair, n, spare=pair), mask.mT, True
         return self.transition(pair, Residual(pair, inplace=True))
 
 
@@ -85,13 +85,18 @@ class EvoformerBlock(Layer):
             pair = self.outer_product(self.shards.transpose(msa, s), column_mask, Residual(pair, inplace=inplace))
 
         scale = dropout_scale(msa_seed, self.dropout, n, msa.shape[-1])
-        columns = self.shards.transpose(self.row_attention(msa, pair, msa_mask, Residual(msa, scale, inplace)), s)
+        msa = self.row_attention(msa, pair, msa_mask, Residual(msa, scale, inplace))
+        columns, spare = self.shards.transpose(msa, s), None if torch.is_grad_enabled() else msa
+        del msa
         columns = self.column_attention(columns, column_mask, Residual(columns, inplace=True))
         columns = self.msa_transition(columns, Residual(columns, inplace=True))
 
         if not self.outer_product_first:
             pair = self.outer_product(columns, column_mask, Residual(pair, inplace=inplace))
-        return self.shards.transpose(columns, n), self.pair(pair, pair_mask, pair_seed, inplace=True)
+        rows = self.shards.start_transpose(columns, n, spare)  # The MSA travels while the pair is updated.
+        del columns
+        pair = self.pair(pair, pair_mask, pair_seed, inplace=True)
+        return rows(), pair
 
 
 def _after_releasing(block: nn.Module, *arguments: Any) -> Any:

@@ -17,6 +17,7 @@ from foldspeed.ops import (
     TransitionWeights,
     TriangleWeights,
 )
+from foldspeed.ops.arguments import may_overwrite
 
 
 class _Attention(Layer):
@@ -128,8 +129,15 @@ class OuterProductMean(Layer):
         a, b = self.ops.outer_operands(
             columns, own, OuterWeights(*affines(self.norm, self.left, self.right)), self.norm.eps
         )
-        b = self.shards.gather(b, -3, mask.shape[-2])
-        return self.ops.outer_product_mean(a, b, count, affines(self.output)[0], residual)
+        (output,), n = affines(self.output), mask.shape[-2]
+        if self.shards.size == 1 or b.ndim > 3 or residual is None or not may_overwrite(residual):
+            return self.ops.outer_product_mean(a, self.shards.gather(b, -3, n), count, output, residual)
+        # All of a deep alignment's b would be as large as this rank's part of the pair and of the MSA together.
+        for some, part in self.shards.in_turn(b, n):
+            band = residual.base[:, some]
+            scale = None if residual.scale is None else residual.scale.expand_as(residual.base)[:, some]
+            band.copy_(self.ops.outer_product_mean(a, part, count[:, some], output, Residual(band, scale, True)))
+        return residual.base
 
 
 class Transition(Layer):

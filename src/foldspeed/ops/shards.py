@@ -1,5 +1,7 @@
 """How the rows of the MSA and of the pair are shared between processes."""
 
+from collections.abc import Callable, Iterator
+
 from torch import Tensor
 
 
@@ -24,9 +26,21 @@ class Shards:
         """This rank's part of the sum over ranks: the adjoint of `gather`."""
         return whole
 
-    def transpose(self, part: Tensor, total: int) -> Tensor:
-        """[some rows, columns, c] -> [some columns, rows, c]."""
+    def in_turn(self, part: Tensor, total: int) -> Iterator[tuple[slice, Tensor]]:
+        """The part of each rank along the first axis, with its place, one at a time. It takes no gradient."""
+        yield slice(0, total), self.gather(part, 0, total)
+
+    def transpose(self, part: Tensor, total: int, spare: Tensor | None = None) -> Tensor:
+        """[some rows, columns, c] -> [some columns, rows, c].
+
+        With gradients off the result may be written over `spare`, which has its shape and may be `part` itself.
+        """
         return part.transpose(-3, -2)
+
+    def start_transpose(self, part: Tensor, total: int, spare: Tensor | None = None) -> Callable[[], Tensor]:
+        """As `transpose`, but other work can go on until the result is called for, and likewise in backward."""
+        result = self.transpose(part, total, spare)
+        return lambda: result
 
 
 WHOLE = Shards()
@@ -40,5 +54,6 @@ def channel_groups(channels: int, n: int, element_bytes: int, ranks: int, least:
     The groups depend on no rank's own number of rows, since all ranks gather together. `least` stands in for
     GROUP_BYTES.
     """
-    count = max(1, min(4 * ranks, channels, -(-n * n * channels * element_bytes // (least or GROUP_BYTES))))
+    wanted = -(-n * n * channels * element_bytes * ranks**2 // (least or GROUP_BYTES))
+    count = max(1, min(4 * ranks, channels, wanted))
     return [slice(channels * i // count, channels * (i + 1) // count) for i in range(count)]

@@ -38,7 +38,10 @@ def fold(
     features = model.config.features
     batch = prediction_features(unique_rows(alignment), features, templates=templates, seed=seed, recycles=recycles)
     with torch.no_grad(), autocast(dtype, model.device):
-        out = to_device(model(to_device(batch, model.device), logits=False), "cpu")
+        out = model(to_device(batch, model.device), logits=False)
+        if "pae" in out:
+            out["pae"] = model.shards.gather(out["pae"], 0, len(out["plddt"]))
+        out = to_device(out, "cpu")
     return Prediction(
         Chain(
             decode(alignment.rows[0]),

@@ -5,6 +5,7 @@ import logging
 import os
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,6 +19,10 @@ from foldspeed.inject import accelerate
 from foldspeed.memory import available
 from foldspeed.model import AlphaFold, Footprint
 from foldspeed.ops import choose, device_for, dtype_for
+from foldspeed.parallel.axial import shard_layers
+from foldspeed.parallel.launch import Rank, count_ranks, launch
+from foldspeed.parallel.moves import GroupShards
+from foldspeed.parallel.wrapper import check_plan
 from foldspeed.predict.folding import Prediction, fold
 from foldspeed.predict.results import Results
 from foldspeed.protein.records import Alignment, Chain
@@ -26,6 +31,16 @@ from foldspeed.weights import find_weights
 log = logging.getLogger(__name__)
 
 _Path = str | os.PathLike[str]
+
+
+class _Settings(NamedTuple):
+    weights: Path
+    templates: _Path | Sequence[_Path]
+    num_recycle: int | None
+    random_seed: int
+    dtype: torch.dtype
+    backend: str
+    overwrite: bool
 
 
 class _Work(NamedTuple):
@@ -48,6 +63,7 @@ def predict(
     precision: str = "auto",
     backend: str = "auto",
     device: str = "auto",
+    devices: int = 1,
     overwrite: bool = False,
     on_job: Callable[[int, int], None] | None = None,
 ) -> list[Prediction]:
@@ -56,6 +72,8 @@ def predict(
     A FASTA record takes the alignment of its sequence from `alignments`, or none if `msa_mode` is "single_sequence".
     All input is checked before the first job, and so is the memory that each needs. If a job then fails, the others
     finish, and an error lists the failures. `on_job` is given the number of jobs done and the number in all.
+
+    Several `devices` share the rows of each job, which makes room for longer chains. A failure then ends them all.
     """
     if msa_mode not in (None, "single_sequence"):
         raise SettingError(f"The only MSA mode is single_sequence, not {msa_mode!r}. Give alignments as A3M files.")
@@ -66,9 +84,19 @@ def predict(
             raise SettingError(f"The {name} cannot be {value}. Give a whole number from 0 to 2**63 - 1.")
     place = device_for(device, backend)
     dtype = dtype_for(precision, backend, place)
-    choice, jobs = choose(backend, place, dtype), _read(input, alignments, msa_mode)
-    weights = find_weights(weights)
+    choose(backend, place, dtype)
+    check_plan(count := count_ranks(devices))
+    jobs = _read(input, alignments, msa_mode)
+    settings = _Settings(find_weights(weights), templates, num_recycle, random_seed, dtype, backend, overwrite)
+    return launch(partial(_predict, jobs, Path(out), settings), count, place, on_job)
+
+
+def _predict(jobs: list[tuple[Job, Alignment]], out: Path, given: _Settings, rank: Rank) -> list[Prediction]:
+    weights, templates, num_recycle, random_seed, dtype, backend, overwrite = given
+    world, place, choice = rank.world, rank.device, choose(backend, rank.device, dtype)
     model = accelerate(AlphaFold.from_file(weights).to(place), backend)
+    if world.size > 1:
+        shard_layers(model, GroupShards(torch.distributed.group.WORLD))
     config = model.config
     if templates and config.templates is None:
         raise SettingError(f"{config.name} reads no templates. Leave them out, or use the weights of model 1 or 2.")
@@ -77,41 +105,46 @@ def predict(
     recycles = config.features.recycles if num_recycle is None else num_recycle
     settings = f"{digest(weights)} {recycles}"
 
-    work, too_large, free = [], [], available(place)
+    work, too_large, free = [], [], min(world.gather(available(place) / rank.neighbours))
     for job, alignment in jobs:
         laid = read_templates(templates, job.chains[0].sequence, config.features.templates)
         for line in (*laid.used, *laid.passed_over):
             log.info(f"{job.name}, template {line}")
-        results = Results(Path(out), job.name, config.name, random_seed)
+        results = Results(out, job.name, config.name, random_seed)
         work.append(_Work(alignment, laid.chains, results, _digest(settings, alignment, laid.chains)))
         rows, residues = alignment.rows.shape
         sizes = residues, rows, len(laid.chains), recycles
-        footprint = Footprint(config, choice.backend, dtype, *sizes, on_gpu=place.type != "cpu")
+        footprint = Footprint(config, choice.backend, dtype, *sizes, on_gpu=place.type != "cpu", dap=world.size)
         if shortfall := footprint.shortfall(free, "Fold its domains apart"):
             too_large.append(InputError(job.source, f"{job.name} does not fit. {shortfall}", job.line))
     raise_problems(too_large)
 
-    with output_folder(out):
+    def check_folder() -> None:
         cure = "It is from other inputs or weights. Choose another folder, or pass --overwrite-existing-results."
         taken = [each.results for each in work if not overwrite and each.results.would_replace_another(each.inputs)]
         raise_problems([InputError(results.structure, cure) for results in taken])
 
+    with world.first_holds(output_folder(out)):
+        world.first(check_folder)
         log.info(
             f"Predicting with {config.name} on {choice} in {str(dtype).removeprefix('torch.')}. Jobs: {len(work)}. "
-            f"Device: {place}."
+            f"Device: {place}.{f' Ranks: {world.size}.' * (world.size > 1)}"
         )
         predictions, failures = [], []
         for done, each in enumerate(work):
-            if on_job:
-                on_job(done, len(work))
+            rank.report(done, len(work))
             started = time.monotonic()
             try:
                 folded = fold(model, each.alignment, each.templates, seed=random_seed, recycles=recycles, dtype=dtype)
-                predictions.append(each.results.write(folded, each.inputs))
+                predictions.append(folded if world.rank else each.results.write(folded, each.inputs))
             except (FoldspeedError, MemoryError, RuntimeError) as error:
                 halving = "--precision bf16 or " if dtype == torch.float32 else ""
                 cure = f"out of memory. Fold its domains apart, or use {halving}a larger machine."
                 failures.append(f"{each.results.job}: {cure if is_out_of_memory(error) else error}")
+                if world.size > 1:  # The other ranks are in the middle of this job.
+                    if is_out_of_memory(error):
+                        raise FoldspeedError(failures[-1]) from error
+                    raise
                 log.warning(failures[-1])
             else:
                 seconds = time.monotonic() - started

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 _ORDER, _DROPOUT = 100, 101  # Apart from the streams that `features` takes from the same seed.
 _AHEAD = 2
+_ALL = slice(None)
 
 
 @functools.lru_cache(maxsize=2)
@@ -38,13 +39,19 @@ def batch_of(example: "Example", config: FeatureConfig, seed: int, step: int, in
 
 
 def feed(
-    examples: Sequence["Example"], config: FeatureConfig, seed: int, steps: range, size: int, device: torch.device
+    examples: Sequence["Example"],
+    config: FeatureConfig,
+    seed: int,
+    steps: range,
+    size: int,
+    device: torch.device,
+    share: slice = _ALL,
 ) -> Generator[Batch, None, None]:
-    """The batches of all those steps in order, on the device."""
+    """The batches of all those steps in order, on the device. `share` picks this rank's from each step."""
     makers = (
         functools.partial(batch_of, example, config, seed, step, index)
         for step in steps
-        for index, example in enumerate(examples_of(examples, seed, step, size))
+        for index, example in list(enumerate(examples_of(examples, seed, step, size)))[share]
     )
     # A CPU has no core to spare for making the next batch meanwhile.
     return (make() for make in makers) if device.type == "cpu" else _made_ahead(makers, device)

@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -11,11 +12,12 @@ import torch
 from foldspeed.config import Config
 from foldspeed.errors import InputError
 from foldspeed.files import write_text
-from foldspeed.model import AlphaFold
+from foldspeed.parallel import store
+from foldspeed.parallel.world import ALONE, World
 from foldspeed.train.trainer import Trainer
 from foldspeed.weights import Format, expect_tensors, save_weights
 
-CHECKPOINT = Format("checkpoint", 1)
+_SINGLE_FILE = Format("checkpoint", 1)
 
 
 @dataclass(frozen=True)
@@ -32,49 +34,78 @@ class Run:
 
 @dataclass(frozen=True)
 class Saved:
+    path: Path
     config: Config
     run: Run
     steps: int
-    state: dict[str, torch.Tensor]
+    state: store.Save | dict[str, torch.Tensor]  # The second is of version 1.
 
 
 class RunFolder:
-    def __init__(self, path: Path) -> None:
-        self.checkpoint = path / "checkpoint.safetensors"
+    """Every rank calls each method but `log`."""
+
+    def __init__(self, path: Path, world: World = ALONE) -> None:
+        self.world = world
+        self.checkpoint, self._single_file = path / "checkpoint", path / "checkpoint.safetensors"
         self.weights = path / "weights.safetensors"
         self.metrics = path / "metrics.jsonl"
 
     def read(self) -> Saved | None:
         """The checkpoint, or None if the folder holds no run."""
-        if not self.checkpoint.exists():
-            for path in (self.weights, self.metrics):
-                if path.exists():
-                    raise InputError(
-                        path, "No checkpoint lies beside it, so a new run would overwrite it. Choose another folder."
-                    )
+        state: store.Save | dict[str, torch.Tensor] | None
+        if state := store.newest(self.checkpoint, self.world):
+            path, header = state.path, state.values
+        elif self.world.first(self._has_single_file):
+            path, (_, state, header) = self._single_file, _SINGLE_FILE.read(self._single_file)
+        else:
             return None
-        config, state, header = CHECKPOINT.read(self.checkpoint)
         try:
-            return Saved(config, Run(**header["run"]), int(header["steps"]), state)
+            return Saved(path, Config.from_dict(header["config"]), Run(**header["run"]), int(header["steps"]), state)
         except (KeyError, TypeError, ValueError) as error:
-            raise InputError(self.checkpoint, f"Its header is damaged ({error}). Copy it again.") from error
+            raise InputError(path, f"It is not the checkpoint of a run that this version can read ({error}).") from error
 
-    def resume(self, saved: Saved, dtype: torch.dtype, device: torch.device) -> Trainer:
-        trainer = Trainer(AlphaFold.outline(saved.config).to_empty(device=device), dtype)
-        expect_tensors(self.checkpoint, saved.state, trainer.state(), saved.config.name)
-        trainer.restore(saved.state, saved.steps)
-        saved.state.clear()
-        if self.metrics.exists():
+    def _has_single_file(self) -> bool:
+        for path in () if self._single_file.exists() else (self.weights, self.metrics):
+            if path.exists():
+                cure = "Choose another folder."
+                raise InputError(path, f"No checkpoint lies beside it, so a new run would overwrite it. {cure}")
+        return self._single_file.exists()
+
+    def resume(self, saved: Saved, trainer: Trainer) -> None:
+        pieces, trainer.steps = trainer.pieces(), saved.steps
+        if isinstance(saved.state, store.Save):
+            saved.state.expect(pieces)
+            saved.state.read(pieces)
+        else:
+            shapes = {key: torch.empty(x.shape, device="meta") for key, x in pieces.items()}
+            expect_tensors(saved.path, saved.state, shapes, saved.config.name)
+            for key, piece in pieces.items():
+                piece.take_from(saved.state.pop(key))
+        if self.world.rank == 0 and self.metrics.exists():
             # Steps after the checkpoint will be taken again.
             lines = self.metrics.read_text(encoding="utf-8", errors="replace").splitlines(keepends=True)
             write_text(self.metrics, "".join(line for line in lines[: saved.steps] if line.endswith("\n")))
-        return trainer
 
-    def save(self, trainer: Trainer, run: Run, with_weights: bool = True) -> None:
-        # The checkpoint goes first, since the weights can be written again from it.
-        CHECKPOINT.write(self.checkpoint, trainer.model.config, trainer.state(), run=asdict(run), steps=trainer.steps)
-        if with_weights:
-            save_weights(self.weights, trainer.model.config, trainer.average)
+    def save(self, trainer: Trainer, run: Run) -> None:
+        config = trainer.model.config.to_dict()
+        Config.from_dict(config)  # Never write what cannot be read.
+        header = {"config": config, "run": asdict(run), "steps": trainer.steps}
+        store.write(self.checkpoint, trainer.pieces(), header, self.world)
+        if self.world.rank == 0 and len(store.saves(self.checkpoint)) > 1:
+            self._single_file.unlink(missing_ok=True)
+
+    def save_weights(self, trainer: Trainer) -> None:
+        """After the checkpoint, since they can be written again from that."""
+        average = trainer.whole_average()
+        self.world.first(lambda: save_weights(self.weights, trainer.model.config, average))
+
+    def clear(self) -> None:
+        def remove() -> None:
+            self.metrics.unlink(missing_ok=True)
+            self._single_file.unlink(missing_ok=True)
+            shutil.rmtree(self.checkpoint, ignore_errors=True)
+
+        self.world.first(remove)
 
     def log(self, record: dict[str, Any]) -> None:
         # JSON has no NaN.

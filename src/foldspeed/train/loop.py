@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +24,9 @@ from foldspeed.inject import accelerate
 from foldspeed.memory import available
 from foldspeed.model import AlphaFold, Footprint
 from foldspeed.ops import Choice, choose, device_for, dtype_for
+from foldspeed.parallel.launch import Rank, count_ranks, launch
+from foldspeed.parallel.world import World
+from foldspeed.parallel.wrapper import check_plan, parallelize
 from foldspeed.train.batches import examples_of, feed
 from foldspeed.train.folder import Run, RunFolder, Saved
 from foldspeed.train.trainer import Trainer
@@ -49,59 +53,106 @@ def train(
     precision: str | None = None,
     backend: str | None = None,
     device: str = "auto",
+    devices: int | None = None,
+    dap: int = 1,
+    zero: int = 0,
     on_step: Callable[[dict[str, Any]], None] | None = None,
 ) -> Path:
     """Train on a folder of structures and alignments up to step `steps`, and return the path of the averaged weights.
 
     If `out` holds a run, it goes on exactly as the unbroken one would have, and settings that are left out keep their
     values. In a new run the preset is that of `weights`, or else "initial_training"; the seed is 0; the batch size
-    is 1; and the precision and backend are "auto". A run may go on on another device. `on_step` is given each line
-    of `out/metrics.jsonl`.
-    """
-    from foldspeed.data import read_training_set  # Here, so that `Trainer` can be had without gemmi.
+    is 1; and the precision and backend are "auto". `on_step` is given each line of `out/metrics.jsonl`.
 
+    `devices` is the number of ranks, by default `dap`; `dap` and `zero` are as in `parallelize`. These and `device`
+    change only the rounding, and may differ each time that a run goes on.
+    """
     for name, value, least in (("steps", steps, 0), ("seed", seed, 0), ("batch size", batch_size, 1)):
         if value is not None and not least <= value < 2**63:
             raise SettingError(f"The {name} cannot be {value}. Give a whole number from {least} to 2**63 - 1.")
     config = named_preset(preset) if isinstance(preset, str) else preset
-    _arithmetic(precision or "auto", backend or "auto", device)
+    place, *_ = _arithmetic(precision or "auto", backend or "auto", device)
+    count = count_ranks(max(1, dap) if devices is None else devices)
+    groups = check_plan(count, dap, zero=zero)
+    if batch_size is not None or not Path(out).exists():
+        _check_batch(batch_size or 1, groups, dap)
+    settings = {"seed": seed, "batch_size": batch_size, "precision": precision, "backend": backend}
     start = None if weights is None else find_weights(weights)
-    dataset = read_training_set(data, out)
+    return launch(partial(_train, data, Path(out), config, steps, start, settings, dap, zero), count, place, on_step)
+
+
+def _check_batch(size: int, groups: int, dap: int) -> None:
+    if size % groups:
+        raise SettingError(
+            f"A batch of {size} does not divide among {groups} data-parallel {'groups' if dap > 1 else 'devices'}. "
+            f"Give a --batch-size that is a multiple of {groups}, or let devices share examples with --dap "
+            f"{dap * groups // math.gcd(size, groups)}."
+        )
+
+
+def _train(
+    data: str | os.PathLike[str],
+    out: Path,
+    config: Config | None,
+    steps: int,
+    start: Path | None,
+    settings: dict[str, Any],
+    dap: int,
+    zero: int,
+    rank: Rank,
+) -> Path:
+    from foldspeed.data import read_training_set  # Here, so that `Trainer` can be had without gemmi.
+
+    dataset, world = read_training_set(data, out), rank.world
     raise_problems(dataset.problems)
     for note in dataset.notes:
         log.warning(note)
-    settings = {"seed": seed, "batch_size": batch_size, "precision": precision, "backend": backend}
-    settings |= {"data": dataset.fingerprint, "weights": digest(start) if start else None}
+    settings = settings | {"data": dataset.fingerprint, "weights": digest(start) if start else None}
     given: dict[str, Any] = {name: value for name, value in settings.items() if value is not None}
+    for number, theirs in enumerate(everyone := world.gather((given, config, steps))):
+        if theirs != everyone[0]:
+            raise SettingError(f"Rank {number} has other data, weights or flags than rank 0. Give all the same.")
 
-    with output_folder(out) as path:
-        folder = RunFolder(path)
+    with world.first_holds(output_folder(out)):
+        folder = RunFolder(out, world)
         saved = folder.read()
-        if saved and (changes := _changes(saved, replace(saved.run, **given), config)):
-            if saved.steps or folder.weights.exists():
-                cure = f"start a new one in another folder, with --weights {folder.weights} to build on it"
-                raise InputError(folder.checkpoint, f"This run began with {changes}. Resume it as it was, or {cure}.")
-            log.warning(f"The run in {path} began with {changes}, but saved no step. A new one takes its place.")
-            folder.metrics.unlink(missing_ok=True)
-            saved = None
+        changes = _changes(saved, replace(saved.run, **given), config) if saved else ""
+        if saved and changes and (saved.steps or world.first(folder.weights.exists)):
+            cure = f"start a new one in another folder, with --weights {folder.weights} to build on it"
+            raise InputError(saved.path, f"This run began with {changes}. Resume it as it was, or {cure}.")
+        saved = None if changes else saved
         run = replace(saved.run if saved else Run(), **given)
-        place, dtype, choice = _arithmetic(run.precision, run.backend, device)
+        _check_batch(run.batch_size, world.size // dap, dap)
+        place, dtype, choice = _arithmetic(run.precision, run.backend, str(rank.device))
+
+        model = _empty_model(saved.config, place) if saved else _first_model(config, start, run.seed).to(place)
+        count, model = sum(x.numel() for x in model.parameters()), accelerate(model, run.backend)
+        spread = parallelize(model, dap, zero=zero, find_unused_parameters=False) if world.size > 1 else model
+        trainer = Trainer(spread, dtype)
         if saved:
-            trainer = folder.resume(saved, dtype, place)
+            folder.resume(saved, trainer)
             before = f" Until now it had precision {saved.run.precision} and backend {saved.run.backend}."
             log.info(f"Resuming after step {trainer.steps}.{'' if run == saved.run else before}")
-        else:
-            trainer = Trainer(_first_model(config, start, run.seed).to(place), dtype)
         if trainer.steps < steps:
-            _check_memory(trainer, dataset, choice)
-        folder.save(trainer, run, with_weights=trainer.steps > 0 or steps == 0)
-        model = accelerate(trainer.model, run.backend)
+            world.each(lambda: _check_memory(trainer, dataset, choice, dap, rank.neighbours))
+        if changes:
+            log.warning(f"The run in {out} began with {changes}, but saved no step. A new one takes its place.")
+            folder.clear()
+        if not saved or run != saved.run:
+            folder.save(trainer, run)
+        if trainer.steps > 0 or steps == 0:
+            folder.save_weights(trainer)
+        plan = f" Ranks: {world.size}, with dap {dap} and ZeRO {zero}." * (world.size > 1)
         log.info(
-            f"Training {model.config.name} ({sum(x.numel() for x in model.parameters()):,} parameters) on {choice} in "
-            f"{str(dtype).removeprefix('torch.')}. Chains: {len(dataset.examples)}. Device: {place}."
+            f"Training {model.config.name} ({count:,} parameters) on {choice} in "
+            f"{str(dtype).removeprefix('torch.')}. Chains: {len(dataset.examples)}. Device: {place}.{plan}"
         )
-        _run(trainer, run, dataset, folder, steps, on_step)
+        _run(trainer, run, dataset, folder, steps, rank.report)
     return folder.weights
+
+
+def _empty_model(config: Config, device: torch.device) -> AlphaFold:
+    return AlphaFold.outline(config).to_empty(device=device)
 
 
 def _arithmetic(precision: str, backend: str, device: str) -> tuple[torch.device, torch.dtype, Choice]:
@@ -111,16 +162,14 @@ def _arithmetic(precision: str, backend: str, device: str) -> tuple[torch.device
     return place, dtype, choose(backend, place, dtype)
 
 
-def _check_memory(trainer: Trainer, dataset: "TrainingSet", choice: Choice) -> None:
+def _check_memory(trainer: Trainer, dataset: "TrainingSet", choice: Choice, dap: int, neighbours: int) -> None:
     config, sizes = trainer.model.config, trainer.model.config.features
     device = trainer.model.device
     by_size = {(min(len(each.sequence), sizes.crop), each.rows): each for each in dataset.examples}
-    needs = {
-        Footprint(config, choice.backend, trainer.dtype, *size, 0, sizes.recycles, True, device.type != "cpu"): example
-        for size, example in by_size.items()
-    }
+    kind = sizes.recycles, True, device.type != "cpu", dap
+    needs = {Footprint(config, choice.backend, trainer.dtype, *size, 0, *kind): each for size, each in by_size.items()}
     largest, gradients = max(needs, key=Footprint.total), sum(x.nbytes for x in trainer.parameters.values())
-    if shortfall := largest.shortfall(available(device) - gradients, "Choose a preset with a smaller crop"):
+    if shortfall := largest.shortfall(available(device) / neighbours - gradients, "Choose a preset with a smaller crop"):
         raise InputError(needs[largest].structure_path, f"A step on {needs[largest].name} does not fit. {shortfall}")
 
 
@@ -155,53 +204,61 @@ def _run(
     dataset: "TrainingSet",
     folder: RunFolder,
     steps: int,
-    on_step: Callable[[dict[str, Any]], None] | None,
+    on_step: Callable[[dict[str, Any]], None],
 ) -> None:
     next_save, skipped = time.monotonic() + _SECONDS_BETWEEN_SAVES, 0
     config, remaining = trainer.model.config.features, range(trainer.steps, steps)
-    batches = feed(dataset.examples, config, run.seed, remaining, run.batch_size, trainer.model.device)
-    with _deferred_interrupt() as interrupted, closing(batches):
+    own, groups = (trainer.parallel.data_rank, trainer.parallel.data_size) if trainer.parallel else (0, 1)
+    world, share = folder.world, slice(own, None, groups)
+    batches = feed(dataset.examples, config, run.seed, remaining, run.batch_size, trainer.model.device, share)
+    with _deferred_interrupt(world) as interrupted, closing(batches):
         while trainer.steps < steps:
             started = time.monotonic()
             examples = examples_of(dataset.examples, run.seed, trainer.steps, run.batch_size)
             names = [example.name for example in examples]
             try:
-                metrics = trainer.step(itertools.islice(batches, run.batch_size), run.batch_size)
+                metrics = trainer.step(itertools.islice(batches, run.batch_size // groups), run.batch_size)
             except (MemoryError, RuntimeError) as error:
                 if not is_out_of_memory(error):
                     raise
                 halving = "--precision bf16, " if trainer.dtype == torch.float32 else ""
                 raise FoldspeedError(
                     f"Step {trainer.steps + 1} ran out of memory on {', '.join(names)}. Use {halving}a preset "
-                    "with a smaller crop (initial_training), or a larger machine. The batch size makes no difference."
+                    "with a smaller crop (initial_training), more devices with --dap, or a larger machine. The batch "
+                    "size makes no difference."
                 ) from error
             bad = [name for name, value in metrics.items() if not math.isfinite(value)]
             skipped = skipped + 1 if bad else 0
             if bad:
                 log.warning(f"Step {trainer.steps} is skipped. Not finite for {', '.join(names)}: {', '.join(bad)}.")
             record = {"step": trainer.steps, **metrics, "examples": names, "seconds": time.monotonic() - started}
-            folder.log(record)
+            if world.rank == 0:
+                folder.log(record)
 
-            if interrupted.is_set() or trainer.steps == steps or time.monotonic() >= next_save:
+            is_stopped, is_time = world.any(interrupted.is_set(), time.monotonic() >= next_save)
+            is_stuck = skipped >= _MOST_SKIPPED_IN_A_ROW or skipped == steps
+            if is_stopped or is_time or is_stuck or trainer.steps == steps:
                 started = time.monotonic()
                 folder.save(trainer, run)
+                folder.save_weights(trainer)
                 next_save = time.monotonic() + max(_SECONDS_BETWEEN_SAVES, 50 * (time.monotonic() - started))
-                if interrupted.is_set():
-                    log.warning(f"Stopped and saved after step {trainer.steps}. The same command resumes.")
-                    raise KeyboardInterrupt
-            if skipped >= _MOST_SKIPPED_IN_A_ROW or skipped == steps:
-                folder.save(trainer, run)
+            if is_stopped:
+                log.warning(f"Stopped and saved after step {trainer.steps}. The same command resumes.")
+                raise KeyboardInterrupt
+            if is_stuck:
                 raise FoldspeedError(
                     f"{skipped} steps in a row were not finite, so training stopped. The saved weights are from before "
                     f"them. See the examples named in {folder.metrics}, or try --precision fp32."
                 )
-            if on_step:
-                on_step(record)
+            on_step(record)
 
 
 @contextmanager
-def _deferred_interrupt() -> Iterator[threading.Event]:
-    """A first Ctrl-C or SIGTERM only sets the event, so that the step can end and be saved. A second acts at once."""
+def _deferred_interrupt(world: World) -> Iterator[threading.Event]:
+    """A first Ctrl-C or SIGTERM only sets the event, so that the step can end and be saved. A second acts at once.
+
+    One of several ranks can be sent two for one, by SLURM and by its launcher, so it leaves the second to the launcher.
+    """
     event = threading.Event()
     numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
     before = {number: signal.getsignal(number) or signal.SIG_DFL for number in numbers}
@@ -211,9 +268,11 @@ def _deferred_interrupt() -> Iterator[threading.Event]:
             signal.signal(number, handler)
 
     def note(*_: object) -> None:
+        if world.rank == 0 and not event.is_set():
+            os.write(2, b"\nFinishing this step, then saving. Interrupt again to stop at once.\n")  # Takes no lock.
         event.set()
-        os.write(2, b"\nFinishing this step, then saving. Interrupt again to stop at once.\n")  # Takes no lock.
-        restore()
+        if world.size == 1:
+            restore()
 
     for number in numbers:
         signal.signal(number, note)

@@ -1,7 +1,9 @@
 """One step of AlphaFold's recipe (Supplementary Methods 1.11), and the state that carries over to the next."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
+from contextlib import nullcontext
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -11,6 +13,9 @@ from foldspeed.config import TrainConfig
 from foldspeed.features import Batch
 from foldspeed.model import AlphaFold, AlphaFoldLoss
 from foldspeed.ops import autocast
+from foldspeed.parallel import Parallel, clip_grad_norm_
+from foldspeed.parallel.store import Piece
+from foldspeed.parallel.wrapper import is_sharded, local, unwrapped
 
 _MOMENTS = ("step", "exp_avg", "exp_avg_sq")
 
@@ -23,11 +28,18 @@ def learning_rate(config: TrainConfig, step: int) -> float:
 
 
 class Trainer:
-    """A model, its optimizer, and the moving average of its weights, which starts from those that it has now."""
+    """A model, its optimizer, and the moving average of its weights, which starts from those that it has now.
 
-    def __init__(self, model: AlphaFold, dtype: torch.dtype = torch.float32) -> None:
-        self.model, self.dtype, self.recipe = model.train(), dtype, model.config.train
-        self.loss, self.parameters = AlphaFoldLoss(model.config), dict(model.named_parameters())
+    Given a parallel model, every rank calls each method, and holds Adam's state and the average for its own shards.
+    """
+
+    def __init__(self, model: AlphaFold | Parallel, dtype: torch.dtype = torch.float32) -> None:
+        self.parallel = model if isinstance(model, Parallel) else None
+        self.model, self.dtype = cast(AlphaFold, unwrapped(model.train())), dtype
+        self.loss, self.recipe = AlphaFoldLoss(self.model.config), self.model.config.train
+        self._named = dict(self.model.named_parameters())
+        # Adam is given bare shards. On ZeRO's own tensors, Python would take longer than the arithmetic.
+        self.parameters = {name: local(x) if is_sharded(x) else x for name, x in self._named.items()}
         self.average = {name: x.detach().clone() for name, x in self.parameters.items()}
         betas = (0.9, self.recipe.adam_beta2)
         self.optimizer = torch.optim.Adam(self.parameters.values(), betas=betas, eps=self.recipe.adam_eps, fused=True)
@@ -41,34 +53,46 @@ class Trainer:
     def step(self, batches: Iterable[Batch], size: int) -> dict[str, float]:
         """Learn from `size` examples, and return their mean loss and terms, `grad_norm` and `learning_rate`.
 
-        If `loss` or `grad_norm` is not finite, the step counts but nothing has changed. The batches are on the
-        model's device. The host waits for that only once, when the update has been queued, to read these figures.
+        If `loss` or `grad_norm` is not finite, the step counts but nothing has changed. The batches are this data
+        rank's share, on the model's device. The host waits for that only once, when the update has been queued, to
+        read these figures.
         """
-        shares = []
-        self.optimizer.zero_grad()
-        for batch in batches:
-            with autocast(self.dtype, self.model.device):
-                total, terms = self.loss(self.model(batch), batch)
-            # Longer chains count for more (Supplementary Methods 1.9).
-            (total * batch["seq_mask"].sum().sqrt() / size).backward()
-            shares.append(torch.stack([total.detach(), *terms.values()]) / size)
-
+        names, means = self._differentiate(batches, size)
         self.steps += 1
         rate, parameters = learning_rate(self.recipe, self.steps), list(self.parameters.values())
-        is_apple = self.model.device.type == "mps"
-        norm = torch.nn.utils.clip_grad_norm_(parameters, self.recipe.clip_norm, foreach=not is_apple)
-        means = torch.stack(shares).sum(0)
-        is_finite = means[0].isfinite() & norm.isfinite()
+        norm = clip_grad_norm_(self.parallel or self.model, self.recipe.clip_norm)
+        for x, own in zip(self._named.values(), parameters, strict=True):
+            if own is not x:
+                own.grad = None if x.grad is None else local(x.grad)
+        is_finite, is_apple = means[0].isfinite() & norm.isfinite(), self.model.device.type == "mps"
         self.optimizer.param_groups[0]["lr"] = rate
         if not is_apple:  # Elsewhere fused Adam leaves out its update by this flag, as it does for a gradient scaler.
             self.optimizer.found_inf = (~is_finite).float()  # type: ignore[attr-defined]
         if not is_apple or is_finite:
             self.optimizer.step()
 
-        figures = dict(zip(("loss", *terms, "grad_norm"), torch.cat([means, norm[None]]).tolist(), strict=True))
+        figures = dict(zip((*names, "grad_norm"), torch.cat([means, norm[None]]).tolist(), strict=True))
         if math.isfinite(figures["loss"]) and math.isfinite(figures["grad_norm"]):
             get_ema_multi_avg_fn(self.recipe.average_decay)(list(self.average.values()), parameters, None)
         return figures | {"learning_rate": rate}
+
+    def _differentiate(self, batches: Iterable[Batch], size: int) -> tuple[tuple[str, ...], Tensor]:
+        """-> the names of the loss and its terms, and their means over all ranks' examples."""
+        shares, parallel = [], self.parallel
+        size //= parallel.data_size if parallel else 1
+        self.optimizer.zero_grad()
+        self.model.zero_grad()
+        for done, batch in enumerate(batches, 1):
+            with parallel.no_sync() if parallel and done < size else nullcontext():
+                with autocast(self.dtype, self.model.device):
+                    total, terms = self.loss((parallel or self.model)(batch), batch)
+                # Longer chains count for more (Supplementary Methods 1.9).
+                (total * batch["seq_mask"].sum().sqrt() / size).backward()
+            shares.append(torch.stack([total.detach(), *terms.values()]) / size)
+        means = torch.stack(shares).sum(0)
+        if parallel:
+            torch.distributed.all_reduce(means.div_(parallel.world.size))
+        return ("loss", *terms), means
 
     def state(self) -> dict[str, Tensor]:
         """Every tensor that a resumed run needs. They are the live ones, not copies."""
@@ -80,7 +104,20 @@ class Trainer:
             ).items()
         }
 
-    def restore(self, state: Mapping[str, Tensor], steps: int) -> None:
-        for name, tensor in self.state().items():
-            tensor.copy_(state[name])
-        self.steps = steps
+    def pieces(self) -> dict[str, Piece]:
+        """`state`, with the place of each in the whole tensor."""
+        if not self.parallel:
+            return {key: Piece.whole(x) for key, x in self.state().items()}
+        places = {name: self.parallel.piece(name, x) for name, x in self._named.items()}
+        return {
+            key: places[key.partition("/")[2]]._replace(tensor=x) if x.ndim else Piece.whole(x)
+            for key, x in self.state().items()
+        }
+
+    def whole_average(self) -> dict[str, Tensor]:
+        """On rank 0. The others get nothing."""
+        if not (parallel := self.parallel):
+            return self.average
+        lengths = {name: len(x) for name, x in self._named.items() if is_sharded(x)}
+        found = ((name, parallel.whole(name, x, lengths.get(name))) for name, x in self.average.items())
+        return {name: x for name, x in found if parallel.world.rank == 0}

@@ -1,0 +1,259 @@
+"""`parallelize`, and the module that it gives."""
+
+import inspect
+import math
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from foldspeed.errors import SettingError
+from foldspeed.model import AlphaFold
+from foldspeed.parallel import axial, tensor
+from foldspeed.parallel.moves import GroupShards, chunk
+from foldspeed.parallel.store import Piece
+from foldspeed.parallel.world import World, join
+
+if TYPE_CHECKING:
+    from foldspeed.parallel.zero import Zero
+
+_BUCKET_BYTES = 2**26
+
+
+def check_plan(ranks: int, dap: int = 1, tp: int = 1, zero: int = 0) -> int:
+    """-> how many ranks, or groups of them, are data parallel."""
+    for name, value in (("The number of devices", ranks), ("dap", dap), ("tp", tp)):
+        if not isinstance(value, int) or value < 1:
+            raise SettingError(f"{name} cannot be {value!r}. Give a whole number from 1.")
+    if zero not in (0, 1, 2, 3):
+        raise SettingError(f"There is no ZeRO stage {zero!r}. Choose 0, 1, 2 or 3.")
+    if ranks % (dap * tp):
+        asked = f"dap {dap}" if tp == 1 else f"tp {tp}" if dap == 1 else f"dap {dap} × tp {tp}"
+        divisors = ", ".join(str(x) for x in range(1, ranks + 1) if ranks % x == 0)
+        cure = f"Use a multiple of {dap * tp} devices, or make it one of {divisors}."
+        raise SettingError(f"The number of devices, {ranks}, is not a multiple of {asked}. {cure}")
+    return ranks // (dap * tp)
+
+
+def parallelize(
+    model: nn.Module,
+    dap: int = 1,
+    tp: int = 1,
+    tp_plan: Mapping[str, str] | None = None,
+    zero: int = 0,
+    offload: bool = False,
+    compute_dtype: torch.dtype | None = None,
+    *,
+    find_unused_parameters: bool = True,
+) -> "Parallel":
+    """Spread a module over all ranks, each of which calls this with its module on its own device.
+
+    `dap` ranks share the rows of one example's MSA and pair; `tp` ranks share the linear layers that `tp_plan` names,
+    by patterns such as "layers.*.up"; the ranks left over take examples of their own. `zero` shards the weights and so
+    the optimizer, and `offload` keeps those shards in host memory. `compute_dtype` runs the module under autocast.
+    Where every parameter takes a gradient in every step, `find_unused_parameters=False` spares looking for others.
+
+    The module is changed in place and takes rank 0's weights, so make the optimizer afterwards. Callers pass and get
+    whole tensors, and after `backward` the gradients are the mean over examples. If torch.distributed has not been
+    started, this starts it from the variables of torchrun or SLURM.
+    """
+    if any(isinstance(x, Parallel | DistributedDataParallel) or hasattr(x, "reshard") for x in model.modules()):
+        raise SettingError("This module is parallel already. Give the plain one, and the whole plan in one call.")
+    devices = {x.device for x in model.parameters()}
+    if len(devices) != 1 or (device := next(iter(devices))).type == "meta":
+        where = ", ".join(sorted(map(str, devices))) or "no device"
+        raise SettingError(f"The module has parameters on {where}. Put all of them on this rank's own device.")
+    if offload and not zero:
+        raise SettingError("offload keeps ZeRO's shards on the host. Give zero=1, 2 or 3 with it.")
+    if compute_dtype not in (None, torch.float32, torch.bfloat16, torch.float16):
+        raise SettingError(f"compute_dtype cannot be {compute_dtype!r}. Give torch.bfloat16, torch.float16 or None.")
+    world = join(device)
+    check_plan(world.size, dap, tp, zero)
+    if dap > 1 and not axial.trunks(model):
+        raise SettingError(f"dap splits foldspeed's Evoformer, and {type(model).__name__} has none. Use tp or zero.")
+    if tp > 1 and not tp_plan:
+        raise SettingError('tp needs a tp_plan, such as {"layers.*.up": "column", "layers.*.down": "row"}.')
+    styles = tensor.resolve(model, tp_plan or {}, tp)
+    outline = [(name, x.shape, x.dtype, x.requires_grad) for name, x in _tensors(model).items()]
+    for rank, theirs in enumerate(everyone := world.gather((dap, tp, styles, zero, offload, outline))):
+        if theirs != everyone[0]:
+            raise SettingError(f"Rank {rank} has another module or plan than rank 0. Give all ranks the same.")
+    return Parallel(model, world, device, dap, tp, styles, zero, offload, compute_dtype, find_unused_parameters)
+
+
+class Parallel(nn.Module):
+    """A module over many ranks. Attributes that it lacks are those of `module`.
+
+    `mesh` has the axes data, dap and tp. Ranks with one `data_rank`, of `data_size`, must be given the same examples.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        world: World,
+        device: torch.device,
+        dap: int,
+        tp: int,
+        styles: Mapping[str, str],
+        zero: int,
+        offload: bool,
+        compute_dtype: torch.dtype | None,
+        find_unused_parameters: bool,
+    ) -> None:
+        super().__init__()
+        self.module, self.world, self.compute_dtype, self.training = module, world, compute_dtype, module.training
+        self.data_rank, self.data_size, self.rank_device = world.rank // (dap * tp), world.size // (dap * tp), device
+        sizes = {"data": self.data_size, "dap": dap, "tp": tp}
+        self.mesh = dist.init_device_mesh(device.type, (*sizes.values(),), mesh_dim_names=(*sizes,))
+        # The ranks that hold the same weights, or shards of the same.
+        replicas = self.mesh["data", "dap"]._flatten("replica")
+        self._replicas, self._tp = GroupShards(replicas.get_group()), GroupShards(self.mesh.get_group("tp"))
+
+        _broadcast(_tensors(module).values(), dist.group.WORLD)
+        if dap * tp > 1:  # Ranks that share an example need the same dropout.
+            set_random_state(world.gather(random_state(device))[self.data_rank * dap * tp], device)
+        for trunk in axial.trunks(module) if dap > 1 else ():
+            axial.Border(trunk, GroupShards(self.mesh.get_group("dap")))
+        self._splits = tensor.split_layers(module, styles, self._tp) if tp > 1 else {}
+
+        self._zero: Zero | None = None
+        self._reducer: list[DistributedDataParallel] = []  # In a list, so that it is no submodule.
+        if zero:
+            from foldspeed.parallel import zero as sharding  # FSDP2 takes seconds to import.
+
+            self._zero = sharding.Zero(module, replicas, zero, offload)
+        elif replicas.size() > 1 and any(x.requires_grad for x in module.parameters()):
+            # `forward` sees to the buffers. torch 2.13 has a new name for leaving them.
+            is_new = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+            settings: dict[str, Any] = {"forward_sync_buffers" if is_new else "broadcast_buffers": False}
+            settings |= {"find_unused_parameters": find_unused_parameters, "init_sync": False}
+            self._reducer.append(DistributedDataParallel(module, process_group=self._replicas.group, **settings))
+        for x in module.parameters() if tp > 1 else ():
+            x.replicas = self._replicas.group  # type: ignore[attr-defined]  # For `shard_optimizer`.
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            return getattr(super().__getattr__("module"), name)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self._zero and self._zero.stage == 3 and isinstance(self.module, AlphaFold):
+            passes = self.world.gather(len((args[0] if args else kwargs["batch"])["msa_feat"]))
+            if len(set(passes)) > 1:
+                cure = "Give all the same `recycles` in `load_example`, or use zero=2."
+                raise SettingError(f"Under zero=3 all ranks must make as many passes, but they have {passes}. {cure}")
+        is_half = self.compute_dtype in (torch.bfloat16, torch.float16)
+        # Autocast's cache would keep a copy of every weight that ZeRO has let go of.
+        with torch.autocast(self.rank_device.type, self.compute_dtype, cache_enabled=False) if is_half else nullcontext():
+            out = (self._reducer[0] if self._reducer else self.module)(*args, **kwargs)
+        if not torch.is_grad_enabled():
+            self.settle()
+        elif self.module.training:
+            _broadcast(self.module.buffers(), self._replicas.group)
+        return out
+
+    def no_sync(self) -> AbstractContextManager[Any]:
+        """For the forward and backward of all but the last example of a step, whose backward then reduces for all."""
+        return self._zero.no_sync() if self._zero else self._reducer[0].no_sync() if self._reducer else nullcontext()
+
+    def settle(self) -> None:
+        """Let go of weights that ZeRO has gathered."""
+        if self._zero:
+            self._zero.reshard()
+
+    def piece(self, name: str, x: Tensor) -> Piece:
+        """What this rank holds of a tensor that is laid out as the parameter of that name is."""
+        shape, start = list(x.shape), [0] * x.ndim
+        if is_sharded(x):
+            start[0] = chunk(shape[0], self._replicas.rank, self._replicas.size)[0]
+        if name in self._splits:
+            axis, total = self._splits[name]
+            shape[axis] = total
+            start[axis] += chunk(total, self._tp.rank, self._tp.size)[0]
+        return Piece(local(x), tuple(shape), tuple(start))
+
+    def is_split(self, name: str) -> bool:
+        return name in self._splits
+
+    def whole(self, name: str, x: Tensor, rows: int | None = None) -> Tensor:
+        """All of such a tensor, on the host. `rows` is the first length of one that is given as ZeRO's bare shard."""
+        rows, x = len(x) if is_sharded(x) else rows, local(x)
+        if rows is not None:
+            x = self._replicas.joined(x.to(self.rank_device), 0, rows)
+        if name in self._splits:
+            x = self._tp.joined(x.to(self.rank_device), *self._splits[name])
+        return x.to("cpu", copy=True)
+
+    @torch.no_grad()
+    def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
+        """As torch's, with the norm of the whole model's gradient."""
+        self.settle()
+        named = [(name, x.grad) for name, x in self.module.named_parameters() if x.grad is not None]
+        # Of what several ranks hold, the first counts.
+        counted = [
+            local(grad)
+            for name, grad in named
+            if (is_sharded(grad) or not self._replicas.rank) and (name in self._splits or not self._tp.rank)
+        ]
+        own = nn.utils.get_total_norm([x for x in counted if x.numel()], norm_type).to(self.rank_device, torch.float64)
+        dist.all_gather(norms := [torch.empty_like(own) for _ in range(self.world.size)], own)
+        total = torch.linalg.vector_norm(torch.stack(norms), norm_type)
+        total = total.to(torch.promote_types(named[0][1].dtype if named else torch.float32, torch.float32))
+        if gradients := [local(grad) for _, grad in named]:
+            factor = (max_norm / (total + 1e-6)).clamp(max=1) if math.isfinite(max_norm) else torch.ones_like(total)
+            torch._foreach_mul_(gradients, factor.to(gradients[0].device))
+        return total
+
+
+def is_sharded(x: Tensor) -> bool:
+    return hasattr(x, "to_local")
+
+
+def local(x: Tensor) -> Tensor:
+    """This rank's memory of a tensor, sharded or not."""
+    return x.detach().to_local() if is_sharded(x) else x.detach()  # type: ignore[attr-defined]
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    if isinstance(model, Parallel):
+        model.settle()
+    return model.module if isinstance(model, Parallel | DistributedDataParallel) else model
+
+
+def full_state_dict(model: nn.Module) -> dict[str, Any]:
+    """Copies on the host of the whole tensors, under the names that the plain module has. Every rank calls it."""
+    whole = model.whole if isinstance(model, Parallel) else lambda _, x: x.to("cpu", copy=True)
+    return {name: whole(name, x) if isinstance(x, Tensor) else x for name, x in unwrapped(model).state_dict().items()}
+
+
+def clip_grad_norm_(model: nn.Module, max_norm: float, norm_type: float = 2.0) -> Tensor:
+    """Clip a model's gradient by its norm over all ranks, and give that norm. torch's own sees only this rank's part."""
+    if isinstance(model, Parallel):
+        return model.clip_grad_norm_(max_norm, norm_type)
+    is_apple = any(x.device.type == "mps" for x in model.parameters())
+    return nn.utils.clip_grad_norm_(model.parameters(), max_norm, norm_type, foreach=not is_apple)
+
+
+def random_state(device: torch.device) -> list[Tensor]:
+    return [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]
+
+
+def set_random_state(state: list[Tensor], device: torch.device) -> None:
+    torch.set_rng_state(state[0])
+    if device.type == "cuda" and len(state) > 1:
+        torch.cuda.set_rng_state(state[1], device)
+
+
+def _tensors(module: nn.Module) -> dict[str, Tensor]:
+    return dict(module.named_parameters()) | dict(module.named_buffers())
+
+
+def _broadcast(tensors: Iterable[Tensor], group: Any) -> None:
+    """From the group's first rank, without telling autograd: a batch norm has saved its buffers for backward."""
+    if group.size() > 1 and (data := [x.data for x in tensors]):
+        dist._broadcast_coalesced(group, data, _BUCKET_BYTES, 0)
