@@ -10,6 +10,7 @@ import time
 from dataclasses import replace
 
 import torch
+from triton.testing import do_bench
 
 import foldspeed as fs
 from foldspeed.bench import Case, Side, subjects, worker
@@ -25,17 +26,25 @@ LAYERS = ("starting_attention", "ending_attention", "outgoing_multiplication", "
 OURS, COMPILED = Side("triton", 1), Side("reference", 1, compiled=True)
 
 
-def load(subject: str, mode: str, side: Side) -> None:
-    worker.load(Case(subject, mode, "bf16", 512, 128, device="cuda:0"), side)
-
-
 def milliseconds(subject: str, mode: str, side: Side) -> float:
-    load(subject, mode, side)
+    worker.load(Case(subject, mode, "bf16", 512, 128, device="cuda:0"), side)
     return 1e3 * min(worker.run() for _ in range(3))
 
 
+def in_a_graph(subject: str, mode: str) -> float:
+    """Milliseconds of ours with no Python, which on a slow host takes longer than the kernels."""
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    with torch.cuda.stream(stream):
+        built = subjects.build(Case(subject, mode, "bf16", 512, 128, device="cuda:0"), OURS, torch.bfloat16)
+        built.run()
+        built.restore()
+    with torch.cuda.graph(graph, stream=stream):
+        built.run()
+    return do_bench(graph.replay, return_mode="median")
+
+
 def report(what: str, figure: str, is_met: bool) -> bool:
-    print(f"{what:50}{figure:70}{'met' if is_met else 'MISSED'}", flush=True)
+    print(f"{what:50}{figure:90}{'met' if is_met else 'MISSED'}", flush=True)
     return is_met
 
 
@@ -78,10 +87,12 @@ def main() -> None:
         for layer in LAYERS:
             for mode, target in zip(("forward", "training"), TARGETS[layer.partition("_")[2]], strict=True):
                 ms = milliseconds(layer, mode, OURS)
-                met.append(report(f"{layer}, {mode}", f"{ms:.2f} ms, against {target}", ms <= target))
+                figure = f"{ms:.2f} ms, against {target}; {in_a_graph(layer, mode):.2f} ms in a CUDA graph"
+                met.append(report(f"{layer}, {mode}", figure, ms <= target))
     if "block" in args.parts:
         theirs, ours = (milliseconds("block", "training", side) for side in (COMPILED, OURS))
         figure = f"{ours:.1f} ms; `reference` compiled {theirs:.1f} ms; {theirs / ours:.2f}×, against 2×"
+        figure += f"; {in_a_graph('block', 'training'):.1f} ms in a CUDA graph"
         met.append(report("block, training", figure, theirs >= 2 * ours))
     if "long" in args.parts:
         met.append(long_chain(args.residues, args.recycles, args.blocks))

@@ -16,7 +16,14 @@ if TYPE_CHECKING:
     from foldspeed.inject import accelerate
     from foldspeed.model import AlphaFold, AlphaFoldLoss
     from foldspeed.ops import attention
-    from foldspeed.parallel import clip_grad_norm_, full_state_dict, load_checkpoint, parallelize, save_checkpoint, shard_optimizer
+    from foldspeed.parallel import (
+        clip_grad_norm_,
+        full_state_dict,
+        load_checkpoint,
+        parallelize,
+        save_checkpoint,
+        shard_optimizer,
+    )
     from foldspeed.predict import predict
     from foldspeed.train import train
 
@@ -31,19 +38,19 @@ __all__ = [
     "SettingError",
     "accelerate",
     "attention",
+    "clip_grad_norm_",
     "config",
+    "full_state_dict",
+    "load_checkpoint",
     "load_example",
     "nn",
     "ops",
-    "predict",
-    "train",
     "parallel",
-    "clip_grad_norm_",
-    "full_state_dict",
-    "load_checkpoint",
     "parallelize",
+    "predict",
     "save_checkpoint",
     "shard_optimizer",
+    "train",
 ]
 
 _HOMES = {

@@ -67,7 +67,9 @@ def wait_until(condition, *processes):
 
 
 def children(process):
-    return [int(x) for task in Path(f"/proc/{process.pid}/task").iterdir() for x in (task / "children").read_text().split()]
+    return [
+        int(x) for task in Path(f"/proc/{process.pid}/task").iterdir() for x in (task / "children").read_text().split()
+    ]
 
 
 def free_port():
@@ -76,7 +78,9 @@ def free_port():
 
 
 @pytest.mark.parametrize(
-    "plan", [pytest.param(plan, marks=pytest.mark.ci if plan is PLANS[-1] else pytest.mark.slow) for plan in PLANS], ids=str
+    "plan",
+    [pytest.param(plan, marks=pytest.mark.ci if plan is PLANS[-1] else pytest.mark.slow) for plan in PLANS],
+    ids=str,
 )
 def test_the_same_losses_and_weights_and_one_device_goes_on(data, start, expected, tmp_path, plan):
     seen = []
@@ -123,7 +127,9 @@ def test_a_stored_run_resumes_as_version_1_does_on_one_device(tmp_path, version,
     found = []
     for name, settings in ((1, {}), (version, plan)):
         out = shutil.copytree(ASSETS / f"stored/run-v{name}", tmp_path / str(len(found)))
-        found.append(losses(fs.train(ASSETS.parents[1] / "examples/demo", out, steps=6, device="cpu", **settings).parent))
+        found.append(
+            losses(fs.train(ASSETS.parents[1] / "examples/demo", out, steps=6, device="cpu", **settings).parent)
+        )
     assert found[1] == pytest.approx(found[0], rel=1e-3) and len(found[0]) == 6
 
 
@@ -135,9 +141,13 @@ def test_sigterm_saves_and_sigkill_at_any_moment_loses_nothing(arguments, expect
         wait_until(lambda: losses(out), process)
         process.terminate()
         assert process.wait() == 130
-    assert json.loads((max((out / "checkpoint").iterdir()) / "manifest.json").read_text())["values"]["steps"] == len(losses(out))
+    assert json.loads((max((out / "checkpoint").iterdir()) / "manifest.json").read_text())["values"]["steps"] == len(
+        losses(out)
+    )
 
-    for turn, plan in enumerate((["--devices", 2, "--zero", 3], ["--devices", 4, "--dap", 2], ["--dap", 2], ["--devices", 2])):
+    for turn, plan in enumerate(
+        (["--devices", 2, "--zero", 3], ["--devices", 4, "--dap", 2], ["--dap", 2], ["--devices", 2])
+    ):
         goal = len(losses(out)) + 2
         if turn == 2:  # What turn 0 left would be taken for this turn's save.
             shutil.rmtree(out / "checkpoint/.partial", ignore_errors=True)

@@ -72,6 +72,8 @@ def _layers(case: Case, side: Side, dtype: torch.dtype) -> Subject:
     inputs = [random(shape).requires_grad_(training) for shape in shapes]
     originals = [] if training else [x.clone() for x in inputs]
     cotangents: list[Tensor] = []
+    leaves = {f"input {i}": x for i, x in enumerate(inputs)} | dict(both.named_parameters())
+    gradients = {f"gradient of {name}": x for name, x in leaves.items()}  # Here, as on a GPU Python's time shows.
 
     def run() -> dict[str, Tensor]:
         with torch.set_grad_enabled(training), autocast(dtype, case.device):
@@ -80,12 +82,11 @@ def _layers(case: Case, side: Side, dtype: torch.dtype) -> Subject:
         found = {f"output {i}": x.detach() for i, x in enumerate(outputs)}
         if training:
             torch.autograd.backward(outputs, cotangents)
-            leaves = {f"input {i}": x for i, x in enumerate(inputs)} | dict(both.named_parameters())
-            found |= {f"gradient of {name}": x.grad for name, x in leaves.items() if x.grad is not None}
+            found |= {name: x.grad for name, x in gradients.items() if x.grad is not None}
         return found
 
     def restore() -> None:
-        for x in (*inputs, *both.parameters()):
+        for x in leaves.values():
             x.grad = None
         for x, original in zip(inputs, originals, strict=False):
             x.copy_(original)

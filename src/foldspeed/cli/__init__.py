@@ -26,7 +26,7 @@ Out = Annotated[Path, typer.Argument(metavar="OUT", help="The folder for the res
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda, cuda:NUMBER or mps. auto is a GPU if there is one.")]
 Devices = Annotated[
     int | None,
-    typer.Option(help="How many GPUs, or processes on the CPU. Under torchrun or srun, by default all that it started."),
+    typer.Option(help="How many GPUs, or processes on the CPU. Under torchrun or srun, all that it started."),
 ]
 Alignments = Annotated[
     Path | None, typer.Option(help="An A3M file, or a folder of them, matched to FASTA records by sequence.")

@@ -58,7 +58,7 @@ def count_ranks(devices: int) -> int:
 def launch(
     function: Callable[[Rank], _T], count: int, device: torch.device, on_report: Callable[..., None] | None = None
 ) -> _T:
-    """Run `function` on the ranks that `count_ranks` counted, and give its result: rank 0's, or under a launcher this rank's.
+    """Run `function` on the ranks that `count_ranks` counted. -> rank 0's result, or under a launcher this rank's.
 
     Processes of our own take the GPUs from `device` on, or share out the CPU threads. They are sent the function by
     pickle, and all end when one fails or when this one does.
@@ -142,11 +142,12 @@ def _listen(ranks: dict[Any, tuple[int, "subprocess.Popen[bytes]"]], report: Cal
     results: dict[int, Any] = {}
     later: BaseException | None = None
     deadline = None
+    line: Any
     while ranks and (ready := wait(ranks, deadline and max(0, deadline - time.monotonic()))):
         for line in ready:
             rank, process = ranks[line]
             try:
-                kind, *rest = line.recv()  # type: ignore[union-attr]
+                kind, *rest = line.recv()
             except (EOFError, OSError):
                 raise FoldspeedError(_how_it_ended(rank, process.wait())) from None
             if kind == "log":

@@ -198,7 +198,7 @@ def _box(edges: list[tuple[int, int]], origin: Sequence[int]) -> tuple[slice, ..
 
 
 def newest(folder: Path, world: World) -> Save | None:
-    """The last save that is whole, with a warning for each later one. If there are saves and none is whole, it raises."""
+    """The last save that is whole, with a warning for each later one. It raises if all are damaged."""
     problems: list[InputError] = []
     for path in reversed(world.first(lambda: [folder] if (folder / MANIFEST).exists() else saves(folder))):
         try:

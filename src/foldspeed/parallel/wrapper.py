@@ -147,9 +147,9 @@ class Parallel(nn.Module):
             if len(set(passes)) > 1:
                 cure = "Give all the same `recycles` in `load_example`, or use zero=2."
                 raise SettingError(f"Under zero=3 all ranks must make as many passes, but they have {passes}. {cure}")
-        is_half = self.compute_dtype in (torch.bfloat16, torch.float16)
+        kind, is_half = self.rank_device.type, self.compute_dtype in (torch.bfloat16, torch.float16)
         # Autocast's cache would keep a copy of every weight that ZeRO has let go of.
-        with torch.autocast(self.rank_device.type, self.compute_dtype, cache_enabled=False) if is_half else nullcontext():
+        with torch.autocast(kind, self.compute_dtype, cache_enabled=False) if is_half else nullcontext():
             out = (self._reducer[0] if self._reducer else self.module)(*args, **kwargs)
         if not torch.is_grad_enabled():
             self.settle()
@@ -232,7 +232,7 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
 
 
 def clip_grad_norm_(model: nn.Module, max_norm: float, norm_type: float = 2.0) -> Tensor:
-    """Clip a model's gradient by its norm over all ranks, and give that norm. torch's own sees only this rank's part."""
+    """Clip a model's gradient by its norm over all ranks, and give that norm. torch's sees only this rank's part."""
     if isinstance(model, Parallel):
         return model.clip_grad_norm_(max_norm, norm_type)
     is_apple = any(x.device.type == "mps" for x in model.parameters())

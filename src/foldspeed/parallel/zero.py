@@ -1,7 +1,7 @@
 """ZeRO on torch's FSDP2. Between steps every stage holds a shard of the weights, so any optimizer is sharded too.
 
-Stage 3 gathers a block's weights for its forward and again for its backward. Stages 1 and 2 keep them gathered until the
-step's last backward. Stage 1 also keeps whole gradients under `no_sync`, where the others reduce them each time.
+Stage 3 gathers a block's weights for its forward and again for its backward. Stages 1 and 2 keep them gathered until
+the step's last backward. Stage 1 also keeps whole gradients under `no_sync`, where the others reduce them each time.
 """
 
 from collections import Counter

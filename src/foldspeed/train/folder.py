@@ -62,7 +62,7 @@ class RunFolder:
         try:
             return Saved(path, Config.from_dict(header["config"]), Run(**header["run"]), int(header["steps"]), state)
         except (KeyError, TypeError, ValueError) as error:
-            raise InputError(path, f"It is not the checkpoint of a run that this version can read ({error}).") from error
+            raise InputError(path, f"This is no checkpoint of a run ({error}). Choose another folder.") from error
 
     def _has_single_file(self) -> bool:
         for path in () if self._single_file.exists() else (self.weights, self.metrics):

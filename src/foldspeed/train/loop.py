@@ -169,7 +169,9 @@ def _check_memory(trainer: Trainer, dataset: "TrainingSet", choice: Choice, dap:
     kind = sizes.recycles, True, device.type != "cpu", dap
     needs = {Footprint(config, choice.backend, trainer.dtype, *size, 0, *kind): each for size, each in by_size.items()}
     largest, gradients = max(needs, key=Footprint.total), sum(x.nbytes for x in trainer.parameters.values())
-    if shortfall := largest.shortfall(available(device) / neighbours - gradients, "Choose a preset with a smaller crop"):
+    if shortfall := largest.shortfall(
+        available(device) / neighbours - gradients, "Choose a preset with a smaller crop"
+    ):
         raise InputError(needs[largest].structure_path, f"A step on {needs[largest].name} does not fit. {shortfall}")
 
 
