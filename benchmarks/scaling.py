@@ -70,17 +70,21 @@ def stack(training, dtype, repeats, rank):
     shard_layers(many, shards)
     masks, whole = [torch.ones(shape[:2]) for shape in shapes], [torch.randn(shape).to(dtype) for shape in shapes]
 
-    def run(model):
-        own = whole if model is one else [shards.split(x, 0) for x in whole]
+    def run(model, size=None):
+        own = [x[:size, :size] if model is one else shards.split(x[:size, :size], 0) for x in whole]
         started, inputs = time.perf_counter(), [x.detach().requires_grad_(training) for x in own]
         with torch.set_grad_enabled(training), autocast(dtype):
-            out = model(*inputs, *masks, torch.tensor(0))
+            out = model(*inputs, *(x[:size, :size] for x in masks), torch.tensor(0))
         if training:
             torch.autograd.backward(out, own)
         return time.perf_counter() - started
 
-    times = [(rank.world.first(partial(run, one)), max(rank.world.gather(run(many)))) for _ in range(repeats)]
+    # Memory comes first: later, small tensors would be cut from holes in the heap, and never handed back.
+    memory.keep_freed(False)
+    rank.world.first(partial(run, one, 8)), run(many, 8)
     peaks = rank.world.first(partial(growth, partial(run, one))), max(rank.world.gather(growth(partial(run, many))))
+    memory.keep_freed(True)
+    times = [(rank.world.first(partial(run, one)), max(rank.world.gather(run(many)))) for _ in range(repeats)]
     return [*map(min, zip(*times, strict=True)), *peaks]
 
 

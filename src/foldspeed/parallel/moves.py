@@ -132,7 +132,7 @@ class GroupShards(Shards):
     def _begin(
         self, part: Tensor, total: int, out: Tensor | None = None, ranks: Sequence[int] | None = None
     ) -> Callable[[], Tensor]:
-        """Starts the transposition with some ranks. What it gives ends it, and holds on to nothing of `part`."""
+        """Starts the transposition with some ranks. What it gives ends it. Until then `part` must not change."""
         result = self._room(part, total, None) if out is None else out
         peers = self._others() if ranks is None else [rank for rank in ranks if rank != self.rank]
         places = [self.part(result, -2, rank).transpose(-3, -2) for rank in peers]
@@ -149,10 +149,10 @@ class GroupShards(Shards):
         return end
 
     def _exchange(self, peers: list[int], blocks: list[Tensor], like: list[Tensor]) -> Callable[[], list[Tensor]]:
-        """Sends a copy of a block to each peer. What it gives waits for theirs, which have the shapes of `like`."""
+        """Sends a block to each peer. What it gives waits for theirs, which have the shapes of `like`."""
         if not peers:
             return list
-        sent, shapes = [x.new_empty(x.shape).copy_(x) for x in _distinct(blocks)], [x.shape for x in like]
+        sent, shapes = [x.contiguous() for x in _distinct(blocks)], [x.shape for x in like]
         coming = [blocks[0].new_empty(shape) for shape in shapes]
         steps = [
             dist.P2POp(verb, x, group=self.group, group_peer=peer)

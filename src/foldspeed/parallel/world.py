@@ -59,7 +59,8 @@ class World:
 
     def first(self, function: Callable[[], _T]) -> _T:
         """As `each`, but only rank 0 runs it."""
-        return self.each(function if self.rank == 0 else lambda: None)[0]  # type: ignore[arg-type]
+        results: list[Any] = self.each(function if self.rank == 0 else lambda: None)
+        return results[0]
 
     @contextmanager
     def first_holds(self, context: AbstractContextManager[object]) -> Iterator[None]:

@@ -166,12 +166,11 @@ def _check_memory(trainer: Trainer, dataset: "TrainingSet", choice: Choice, dap:
     config, sizes = trainer.model.config, trainer.model.config.features
     device = trainer.model.device
     by_size = {(min(len(each.sequence), sizes.crop), each.rows): each for each in dataset.examples}
-    kind = sizes.recycles, True, device.type != "cpu", dap
-    needs = {Footprint(config, choice.backend, trainer.dtype, *size, 0, *kind): each for size, each in by_size.items()}
+    of_size = partial(Footprint, config, choice.backend, trainer.dtype, on_gpu=device.type != "cpu", dap=dap)
+    needs = {of_size(n, rows, 0, sizes.recycles, True): example for (n, rows), example in by_size.items()}
     largest, gradients = max(needs, key=Footprint.total), sum(x.nbytes for x in trainer.parameters.values())
-    if shortfall := largest.shortfall(
-        available(device) / neighbours - gradients, "Choose a preset with a smaller crop"
-    ):
+    free = available(device) / neighbours - gradients
+    if shortfall := largest.shortfall(free, "Choose a preset with a smaller crop"):
         raise InputError(needs[largest].structure_path, f"A step on {needs[largest].name} does not fit. {shortfall}")
 
 
