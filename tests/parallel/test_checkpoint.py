@@ -118,7 +118,8 @@ def test_a_damaged_or_mixed_save_is_named_and_the_one_before_is_used(tmp_path, n
     harm(last / name, before / name)
     with pytest.warns(RuntimeWarning, match=f"{last}.*{before}, is used"):
         assert_goes_on_from(tmp_path)
-    shutil.rmtree(before)
+    shutil.rmtree(run.save(tmp_path))
+    shutil.rmtree(before)  # That save spared it.
     with pytest.raises(fs.InputError, match=f"{last}.*no whole save before"):
         run.load(tmp_path)
 
@@ -142,6 +143,8 @@ def test_what_does_not_fit_is_refused_and_changes_nothing(tmp_path):
         fs.load_checkpoint(save, torch.nn.Linear(2, 2))
     with pytest.raises(fs.InputError, match="no checkpoint here"):
         run.load(tmp_path)
+    with pytest.raises(fs.SettingError, match="average's free is not laid out"):
+        fs.save_checkpoint(tmp_path, run.model, average={"free": torch.ones(2)})
     with pytest.raises(fs.SettingError, match="cannot hold a range"):
         run.save(tmp_path / "save", range(3))
     later = run.save(tmp_path / "save") / "manifest.json"

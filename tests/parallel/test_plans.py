@@ -99,7 +99,7 @@ def zero_holds_a_share():
     assert held_bytes([*model.parameters(), *state]) <= 0.3 * 3 * held_bytes(one.parameters())
     assert all(local(x).isfinite().all() for x in model.parameters())
     with pytest.raises(fs.SettingError, match="as many passes"):
-        model(example(config, recycles=dist.get_rank() % 2))
+        fs.parallelize(nn.Sequential(one), zero=1)(example(config, recycles=dist.get_rank() % 2))
 
 
 def impossible_plans_are_refused():
@@ -138,6 +138,7 @@ def test_one_process_needs_no_launcher():
         (fs.nn.Transition(4, 2), {"expand": "column"}, "part of a fused Transition"),
         (nn.TransformerEncoderLayer(4, 2), {"*.out_proj": "row"}, "part of a fused MultiheadAttention"),
         (Awkward(0), {"first": "row"}, "tied"),
+        (nn.ModuleList([nn.Linear(2, 2)] * 2), {"0": "row"}, "tied"),
         (Awkward(0), {"frist": "row"}, "'frist' names no nn.Linear"),
         (Awkward(0), {"unused": "rows"}, "the style 'rows'"),
         (Awkward(0), {"unused": "row", "un*": "column"}, "both row and column"),

@@ -149,15 +149,13 @@ def test_sigterm_saves_and_sigkill_at_any_moment_loses_nothing(arguments, expect
         (["--devices", 2, "--zero", 3], ["--devices", 4, "--dap", 2], ["--dap", 2], ["--devices", 2])
     ):
         goal = len(losses(out)) + 2
-        if turn == 2:  # What turn 0 left would be taken for this turn's save.
-            shutil.rmtree(out / "checkpoint/.partial", ignore_errors=True)
+        stale = set((out / "checkpoint").glob(".partial-*/rank*"))
         with running(*command, goal, *plan) as process:
             if turn % 2:
                 wait_until(lambda goal=goal: len(losses(out)) == goal - 1, process)
                 time.sleep(chance.random() / 20)
             else:
-                wait_until(lambda goal=goal: len(losses(out)) == goal, process)
-                wait_until(lambda: any((out / "checkpoint").glob(".partial/rank*")), process)
+                wait_until(lambda stale=stale: set((out / "checkpoint").glob(".partial-*/rank*")) - stale, process)
             ranks = children(process)
             os.kill(process.pid if turn < 2 else ranks[-1], signal.SIGKILL)
             assert process.wait() == (-signal.SIGKILL if turn < 2 else 1)
@@ -197,6 +195,15 @@ def test_under_the_variables_of_srun(arguments, expected, tmp_path):
         tasks = [stack.enter_context(running(*command, **job, SLURM_PROCID=rank)) for rank in "01"]
         assert [each.wait(200) for each in tasks] == [0, 0]
     assert losses(tmp_path / "out") == expected(3)
+
+
+@pytest.mark.slow
+def test_ranks_with_jobs_of_their_own_are_refused(data, start, tmp_path):
+    job = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "GLOO_SOCKET_IFNAME": "lo"}
+    command = "-m", "foldspeed", "predict", data / "d.a3m", tmp_path / "out", "--weights", start, "--device", "cpu"
+    with ExitStack() as stack:
+        tasks = [stack.enter_context(running(*command, "--seed", rank, **job, RANK=rank)) for rank in "01"]
+        assert [each.wait(200) for each in tasks] == [2, 2] and not (tmp_path / "out").exists()
 
 
 @pytest.mark.ci

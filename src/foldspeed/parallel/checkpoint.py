@@ -36,7 +36,7 @@ def save_checkpoint(
     NumPy and Python is saved too.
     """
     world, state = current(), unwrapped(model).state_dict()
-    pieces = _pieces(model, "weights", state) | _pieces(model, "average", average or {})
+    pieces = _pieces(model, "weights", state) | _averaged(model, average or {})
     values = {"extra": extra, "scheduler": scheduler and scheduler.state_dict()}
     values["module"] = {name: x for name, x in state.items() if not isinstance(x, Tensor)}
     own: dict[str, Any] = {}
@@ -86,7 +86,7 @@ def load_checkpoint(
     pieces = _pieces(model, "weights", state)
     save.expect(pieces, "weights/")
     if average is not None:
-        save.expect(averaged := _pieces(model, "average", average), "average/")
+        save.expect(averaged := _averaged(model, average), "average/")
         pieces |= averaged
     if scheduler is not None and values["scheduler"] is None:
         raise InputError(save.path, "It was saved without a scheduler. Load it without one.")
@@ -137,6 +137,15 @@ def _piece(model: nn.Module, name: str, x: Tensor) -> Piece:
 
 def _pieces(model: nn.Module, kind: str, tensors: Mapping[str, Any]) -> dict[str, Piece]:
     return {f"{kind}/{name}": _piece(model, name, x) for name, x in tensors.items() if isinstance(x, Tensor)}
+
+
+def _averaged(model: nn.Module, average: Mapping[str, Tensor]) -> dict[str, Piece]:
+    state = unwrapped(model).state_dict()
+    for name, x in average.items():
+        if name not in state or (x.shape, is_sharded(x)) != (state[name].shape, is_sharded(state[name])):
+            cure = "Start it from `x.detach().clone()` for each of `model.module.named_parameters()`."
+            raise SettingError(f"The average's {name} is not laid out as a parameter of that name is. {cure}")
+    return _pieces(model, "average", average)
 
 
 def _is_divided(model: nn.Module, name: str, x: Tensor) -> bool:

@@ -8,6 +8,7 @@ import json
 import math
 import os
 import re
+import secrets
 import shutil
 import warnings
 from collections.abc import Mapping, Sequence
@@ -24,7 +25,7 @@ from foldspeed.parallel.world import World
 
 KIND, VERSION = "checkpoint", 2
 MANIFEST = "manifest.json"
-_PARTIAL, _KEPT = ".partial", 2
+_PARTIAL = ".partial"
 
 
 class Piece(NamedTuple):
@@ -69,13 +70,21 @@ def _checksum(content: Mapping[str, Any]) -> str:
 
 def write(folder: Path, pieces: Mapping[str, Piece], values: Mapping[str, Any], world: World) -> Path:
     """`values` are rank 0's, and go in the manifest. A piece that several ranks hold is written by one of them."""
-    partial = folder / _PARTIAL
 
-    def begin() -> None:
-        shutil.rmtree(partial, ignore_errors=True)
-        partial.mkdir(parents=True)
+    def begin() -> Path:
+        for left_by_a_crash in folder.glob(f"{_PARTIAL}-*"):
+            shutil.rmtree(left_by_a_crash, ignore_errors=True)
+        # A name of its own, or a machine that has cached the last one would write into the save that it became.
+        (made := folder / f"{_PARTIAL}-{secrets.token_hex(6)}").mkdir(parents=True)
+        return made
 
-    world.first(begin)
+    partial, earlier = world.first(begin), world.first(lambda: saves(folder))
+    spare = earlier[:-1]
+    try:
+        if spare:
+            _checked(earlier[-1], world)
+    except InputError:
+        spare = []  # The last whole one is among them.
     boxes = {key: (x.shape, x.start, tuple(x.tensor.shape), x.tensor.dtype) for key, x in pieces.items()}
     tensors = _share_out(world.gather(boxes))
     own = {key: x.tensor for key, x in pieces.items() if any(y[0] == world.rank for y in tensors[key]["pieces"])}
@@ -86,11 +95,10 @@ def write(folder: Path, pieces: Mapping[str, Piece], values: Mapping[str, Any], 
             raise InputError(folder, f"Rank 0 cannot see what rank {missing[0]} wrote. Use a folder that all share.")
         content = {"kind": KIND, "version": VERSION, "files": digests, "values": values, "tensors": tensors}
         write_text(partial / MANIFEST, json.dumps(content | {"checksum": _checksum(content)}) + "\n")
-        earlier = saves(folder)
         _sync(partial)
         save = partial.rename(folder / f"save-{1 + max(map(_number, earlier), default=0):06}")
         _sync(folder)
-        for old in earlier[: 1 - _KEPT]:
+        for old in spare:
             shutil.rmtree(old.rename(partial))  # Half of a save must not look like a damaged one.
         return save
 

@@ -25,7 +25,7 @@ _FUSED = (
 
 def resolve(module: nn.Module, plan: Mapping[str, str], ranks: int) -> dict[str, str]:
     """The style of each layer that the plan names. It changes nothing, and raises if the plan cannot work."""
-    layers, styles = dict(module.named_modules()), dict[str, str]()
+    layers, styles = dict(module.named_modules(remove_duplicate=False)), dict[str, str]()
     uses = Counter(id(x) for layer in layers.values() for x in layer.parameters(recurse=False))
     for pattern, style in plan.items():
         if style not in STYLES:

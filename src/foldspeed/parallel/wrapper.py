@@ -1,9 +1,9 @@
 """`parallelize`, and the module that it gives."""
 
 import inspect
-import math
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -126,6 +126,9 @@ class Parallel(nn.Module):
             from foldspeed.parallel import zero as sharding  # FSDP2 takes seconds to import.
 
             self._zero = sharding.Zero(module, replicas, zero, offload)
+            for trunk in axial.trunks(module):
+                if isinstance(trunk, AlphaFold):
+                    trunk.register_forward_pre_hook(partial(_check_passes, world), with_kwargs=True)
         elif replicas.size() > 1 and any(x.requires_grad for x in module.parameters()):
             # `forward` sees to the buffers. torch 2.13 has a new name for leaving them.
             is_new = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
@@ -142,11 +145,6 @@ class Parallel(nn.Module):
             return getattr(super().__getattr__("module"), name)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if self._zero and self._zero.stage == 3 and isinstance(self.module, AlphaFold):
-            passes = self.world.gather(len((args[0] if args else kwargs["batch"])["msa_feat"]))
-            if len(set(passes)) > 1:
-                cure = "Give all the same `recycles` in `load_example`, or use zero=2."
-                raise SettingError(f"Under zero=3 all ranks must make as many passes, but they have {passes}. {cure}")
         kind, is_half = self.rank_device.type, self.compute_dtype in (torch.bfloat16, torch.float16)
         # Autocast's cache would keep a copy of every weight that ZeRO has let go of.
         with torch.autocast(kind, self.compute_dtype, cache_enabled=False) if is_half else nullcontext():
@@ -204,10 +202,17 @@ class Parallel(nn.Module):
         dist.all_gather(norms := [torch.empty_like(own) for _ in range(self.world.size)], own)
         total = torch.linalg.vector_norm(torch.stack(norms), norm_type)
         total = total.to(torch.promote_types(named[0][1].dtype if named else torch.float32, torch.float32))
-        if gradients := [local(grad) for _, grad in named]:
-            factor = (max_norm / (total + 1e-6)).clamp(max=1) if math.isfinite(max_norm) else torch.ones_like(total)
-            torch._foreach_mul_(gradients, factor.to(gradients[0].device))
+        factor, gradients = (max_norm / (total + 1e-6)).clamp(max=1), [local(grad) for _, grad in named]
+        for device in {x.device for x in gradients}:  # Offloading leaves scalars on the GPU.
+            torch._foreach_mul_([x for x in gradients if x.device == device], factor.to(device))
         return total
+
+
+def _check_passes(world: World, _: nn.Module, args: Any, kwargs: Any) -> None:
+    """FSDP2 gathers and prefetches in the order of the calls, so ranks that differ in those would hang."""
+    if len(set(passes := world.gather(len((args[0] if args else kwargs["batch"])["msa_feat"])))) > 1:
+        cure = "Give all the same `recycles` in `load_example`, or use zero=0."
+        raise SettingError(f"Under ZeRO all ranks must make as many passes, but they have {passes}. {cure}")
 
 
 def is_sharded(x: Tensor) -> bool:

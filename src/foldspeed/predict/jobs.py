@@ -117,6 +117,8 @@ def _predict(jobs: list[tuple[Job, Alignment]], out: Path, given: _Settings, ran
         footprint = Footprint(config, choice.backend, dtype, *sizes, on_gpu=place.type != "cpu", dap=world.size)
         if shortfall := footprint.shortfall(free, "Fold its domains apart"):
             too_large.append(InputError(job.source, f"{job.name} does not fit. {shortfall}", job.line))
+    if len(set(world.gather((out.name, random_seed, dtype, *((x.results.job, x.inputs) for x in work))))) > 1:
+        raise SettingError("The ranks were given different jobs or flags. To let each work alone, pass --devices 1.")
     raise_problems(too_large)
 
     def check_folder() -> None:
