@@ -1,9 +1,10 @@
-"""Measure the Triton kernels against their targets for an H100, in bf16. It takes under ten minutes there.
+"""Measure the Triton kernels against their targets for an H100, in bf16.
 
 python benchmarks/gpu.py
 """
 
 import argparse
+import itertools
 import subprocess
 import sys
 import time
@@ -19,7 +20,7 @@ from foldspeed.model import Footprint
 from foldspeed.nn.base import randomise
 from foldspeed.predict.folding import fold
 
-PARTS = ("verify", "layers", "block", "long")
+PARTS = ("verify", "layers", "block", "long", "graphs")
 # Milliseconds at 512 residues: forward, and with backward.
 TARGETS = {"attention": (0.95, 4.2), "multiplication": (0.65, 2.3)}
 LAYERS = ("starting_attention", "ending_attention", "outgoing_multiplication", "incoming_multiplication")
@@ -44,7 +45,7 @@ def in_a_graph(subject: str, mode: str) -> float:
 
 
 def report(what: str, figure: str, is_met: bool) -> bool:
-    print(f"{what:50}{figure:90}{'met' if is_met else 'MISSED'}", flush=True)
+    print(f"{what:50}{figure:70}{'met' if is_met else 'MISSED'}", flush=True)
     return is_met
 
 
@@ -87,15 +88,17 @@ def main() -> None:
         for layer in LAYERS:
             for mode, target in zip(("forward", "training"), TARGETS[layer.partition("_")[2]], strict=True):
                 ms = milliseconds(layer, mode, OURS)
-                figure = f"{ms:.2f} ms, against {target}; {in_a_graph(layer, mode):.2f} ms in a CUDA graph"
-                met.append(report(f"{layer}, {mode}", figure, ms <= target))
+                met.append(report(f"{layer}, {mode}", f"{ms:.2f} ms, against {target}", ms <= target))
     if "block" in args.parts:
         theirs, ours = (milliseconds("block", "training", side) for side in (COMPILED, OURS))
         figure = f"{ours:.1f} ms; `reference` compiled {theirs:.1f} ms; {theirs / ours:.2f}×, against 2×"
-        figure += f"; {in_a_graph('block', 'training'):.1f} ms in a CUDA graph"
         met.append(report("block, training", figure, theirs >= 2 * ours))
     if "long" in args.parts:
         met.append(long_chain(args.residues, args.recycles, args.blocks))
+    for subject, mode in (
+        itertools.product((*LAYERS, "block"), ("forward", "training")) if "graphs" in args.parts else ()
+    ):
+        print(f"{f'{subject}, {mode}':50}{in_a_graph(subject, mode):.2f} ms in a CUDA graph", flush=True)
     sys.exit(0 if all(met) else 1)
 
 

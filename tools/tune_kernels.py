@@ -56,6 +56,13 @@ def build(job: tuple[str, str, str, GPUTarget, str, Tile]) -> tuple[int, int]:
     return 0, 0
 
 
+def timed(name: str, call: Call, tile: Tile) -> float:
+    try:
+        return milliseconds(call, tile)
+    except RuntimeError as error:  # After a fault on the GPU, nothing more can run in this process.
+        raise SystemExit(f"{name} failed at {tuple(tile)}: {str(error).splitlines()[0]}") from None
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=["block"])
@@ -77,7 +84,7 @@ def main() -> None:
             usage = dict(zip(jobs, pool.map(build, [(*where, gpu, *job) for job in jobs], 1), strict=True))
         for name in names:
             call = calls_of(*where, "cuda", args.residues)[name]
-            times = sorted((milliseconds(call, tile), tile) for own, tile in jobs if own == name)
+            times = sorted((timed(name, call, tile), tile) for own, tile in jobs if own == name)
             results[f"{workload} {name}"] = [(ms, tile, usage[name, tile]) for ms, tile in times]
             best = (f"{ms * 1e3:.0f} {tuple(tile)}{'!' if usage[name, tile][1] else ''}" for ms, tile in times[:3])
             print(name.rpartition(" ")[0], "µs:", *best, flush=True)

@@ -135,9 +135,12 @@ def test_findings_that_cannot_be_read_are_found_again(tmp_path, content):
 
 
 def test_findings_of_format_1_open():
-    known = findings.Findings(cards.card(TRITON_DEVICE), ASSETS / "stored/findings-1.json")
-    assert known.checks["transition torch.bfloat16 training"] == "" and all(map(tiles.Tile._make, known.tiles.values()))
-    assert known.tiles
+    tuned, checked = (
+        findings.Findings(cards.card(TRITON_DEVICE), ASSETS / f"stored/findings-1{name}.json")
+        for name in ("", "-checks")
+    )
+    assert tuned.tiles["attend narrow torch.bfloat16 2 (128, 0) 4 32 32 False ieee"] == [64, 64, 0, 4, 3]
+    assert list(checked.checks.values()) == [""]
 
 
 def test_a_cache_that_cannot_be_written_costs_only_time(tmp_path, monkeypatch):

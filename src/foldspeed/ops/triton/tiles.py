@@ -101,9 +101,6 @@ _SMALL: _Table = {
 }
 _OWN: dict[str, _Table] = {
     "hopper": {
-        "project": {"wide": [(64, 32, 256, 8, 2), (128, 64, 256, 4, 1)]},
-        "finish": {size: [(64, 128, 32, 4, 3), (64, 128, 64, 4, 3)] for size in ("narrow", "wide")},
-        "transition": {"wide": [(64, 32, 256, 8, 2), (128, 32, 256, 8, 3)]},
         "weight_gradient": {"narrow": [(64, 128, 128, 4, 3), (32, 128, 128, 8, 3)]},
     },
     "ampere": {
