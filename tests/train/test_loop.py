@@ -33,10 +33,11 @@ def test_a_run_that_is_broken_off_in_any_way_ends_as_the_unbroken_one(data, tmp_
     assert [line["step"] for line in metrics(whole)] == list(range(1, 8))
     assert {"loss", "backbone_fape", "violation", "pae"} < metrics(whole)[0].keys()
 
+    handler = signal.getsignal(signal.SIGINT)
     fs.train(data, broken, steps=2, **settings)
     with pytest.raises(KeyboardInterrupt):  # Ctrl-C lets one more step end, and saves it.
         fs.train(data, broken, steps=7, on_step=lambda _: signal.raise_signal(signal.SIGINT))
-    assert len(metrics(broken)) == 4 and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert len(metrics(broken)) == 4 and signal.getsignal(signal.SIGINT) is handler
     with pytest.raises(ZeroDivisionError):  # A crash after an unsaved step, in the middle of a line and of a file.
         fs.train(data, broken, steps=7, on_step=lambda _: 1 / 0)
     with (broken / "metrics.jsonl").open("a") as file:
