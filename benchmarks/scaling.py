@@ -22,7 +22,7 @@ from foldspeed.ops import autocast, dtype_for
 from foldspeed.parallel.axial import shard_layers
 from foldspeed.parallel.launch import launch
 from foldspeed.parallel.moves import GroupShards
-from foldspeed.parallel.wrapper import local
+from foldspeed.parallel.parts import local
 from foldspeed.train import Trainer
 
 PARTS = ("stack", "prediction", "zero", "traffic")
@@ -34,7 +34,8 @@ def block_traffic(msa, pair, s, n, ranks, element_bytes, training):
     transposed = (2 * s * n * msa.width + 4 * n * n * pair.width) / ranks
     operands = 2 * n * n * pair.triangle_width
     gathered = operands + s * n * msa.outer_width + n * n * (msa.heads + 2 * pair.heads)
-    elements = 3 * (transposed + gathered) + operands if training else transposed + gathered
+    unneeded = s * n * msa.width / ranks  # The recomputation does not send the MSA back.
+    elements = 3 * (transposed + gathered) + operands - unneeded if training else transposed + gathered
     return elements * element_bytes * (ranks - 1) / ranks
 
 

@@ -9,13 +9,15 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from foldspeed import config, nn, ops, parallel
+    from foldspeed import compat, config, inject, nn, ops, parallel
+    from foldspeed import lightning as lightning
     from foldspeed.config import Config
     from foldspeed.data import load_example
     from foldspeed.errors import BackendError, FoldspeedError, InputError, SettingError
-    from foldspeed.inject import accelerate
+    from foldspeed.inject import accelerate, restore
     from foldspeed.model import AlphaFold, AlphaFoldLoss
     from foldspeed.ops import attention
+    from foldspeed.optim import CPUAdam, HybridAdam, LossScaler
     from foldspeed.parallel import (
         clip_grad_norm_,
         full_state_dict,
@@ -32,15 +34,20 @@ __all__ = [
     "AlphaFold",
     "AlphaFoldLoss",
     "BackendError",
+    "CPUAdam",
     "Config",
     "FoldspeedError",
+    "HybridAdam",
     "InputError",
+    "LossScaler",
     "SettingError",
     "accelerate",
     "attention",
     "clip_grad_norm_",
+    "compat",
     "config",
     "full_state_dict",
+    "inject",
     "load_checkpoint",
     "load_example",
     "nn",
@@ -48,6 +55,7 @@ __all__ = [
     "parallel",
     "parallelize",
     "predict",
+    "restore",
     "save_checkpoint",
     "shard_optimizer",
     "train",
@@ -58,8 +66,9 @@ _HOMES = {
     **dict.fromkeys(("BackendError", "FoldspeedError", "InputError", "SettingError"), "errors"),
     **dict.fromkeys(("clip_grad_norm_", "full_state_dict", "parallelize", "shard_optimizer"), "parallel"),
     **dict.fromkeys(("load_checkpoint", "save_checkpoint"), "parallel"),
+    **dict.fromkeys(("CPUAdam", "HybridAdam", "LossScaler"), "optim"),
+    **dict.fromkeys(("accelerate", "restore"), "inject"),
     "Config": "config",
-    "accelerate": "inject",
     "attention": "ops",
     "load_example": "data",
     "predict": "predict",
@@ -68,7 +77,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in __all__:
+    if name not in (*__all__, "lightning"):  # `import *` must not need an extra.
         raise AttributeError(f"module 'foldspeed' has no attribute {name!r}")
     module = importlib.import_module(f"foldspeed.{_HOMES.get(name, name)}")
     return getattr(module, name) if name in _HOMES else module

@@ -51,7 +51,7 @@ def test_check_exits_1_on_a_problem_and_a_name_stays_text(tmp_path):
         (["train", "absent", "out"], 1, "no such folder"),
         (["train", DEMO, "out", "--preset", "small"], 2, "Choose one of: initial_training"),
         (["train", DEMO, "out", "--batch-size", 0], 2, "batch size cannot be 0"),
-        (["train", DEMO, "out", "--precision", "fp16"], 2, "Use bf16 or fp32"),
+        (["train", DEMO, "out", "--initial-scale", "0"], 2, "initial_scale cannot be 0"),
         (["train", DEMO, "out", "--backend", "gpu"], 2, "no backend 'gpu'"),
         (["train", DEMO, "file/out", "--preset", "tiny"], 1, "cannot be the output folder"),
         (["predict", "absent.fasta", "out", "--weights", WEIGHTS], 1, "absent.fasta"),

@@ -146,9 +146,8 @@ def test_clashes_among_all_atoms_are_those_among_near_ones():
     assert_close(*found)
 
 
-@pytest.mark.parametrize(
-    "compiler", [pytest.param("eager", marks=pytest.mark.ci), pytest.param("aot_eager", marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("compiler", ["eager", "aot_eager"])
 def test_the_model_and_its_loss_compile_as_one_graph(model, compiler):
     torch.compiler.reset()
     batch, loss = example(CONFIG, templates=TEMPLATES[:1]), fs.AlphaFoldLoss(CONFIG)

@@ -43,7 +43,7 @@ def parameters(tmp_path_factory):
     [
         ("monomer_losses", "native"),
         pytest.param("monomer_templates", "native", marks=ci),
-        pytest.param("monomer_padded", "native", marks=ci),
+        pytest.param("monomer_padded", "native", marks=slow),
         *(pytest.param(f"monomer_{name}", "triton", marks=[triton, needs_gpu]) for name in NAMES),
         *(pytest.param(f"monomer_{name}", backend, marks=slow) for name in NAMES for backend in ("reference", "tiled")),
     ],
@@ -61,7 +61,7 @@ def test_case(name, backend, parameters, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "backend", [pytest.param("native", marks=ci), pytest.param("wide_bf16", marks=slow)], indirect=True
+    "backend", [pytest.param("native", marks=slow), pytest.param("wide_bf16", marks=slow)], indirect=True
 )
 def test_one_pass_in_bfloat16_stays_near_float32(backend, parameters):
     case = np.load(CASES / "monomer_templates.npz")

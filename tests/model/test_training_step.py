@@ -11,7 +11,7 @@ from tests.support.models import ALIGNMENTS, STRUCTURES, gradients, small_config
 
 FULL = with_features("initial_training", crop=16, clusters=6, extra_rows=6)
 each_config = pytest.mark.parametrize(
-    "config", [small_config(), pytest.param(FULL, marks=pytest.mark.ci)], ids=["small", "full"]
+    "config", [small_config(), pytest.param(FULL, marks=pytest.mark.slow)], ids=["small", "full"]
 )
 
 

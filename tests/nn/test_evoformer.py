@@ -79,7 +79,7 @@ def test_float32_with_dropout(name, backend):
 
 @pytest.mark.parametrize("name", MODULES)
 @pytest.mark.parametrize(
-    "backend", ["reference", "tiled", "native", pytest.param("wide_bf16", marks=pytest.mark.ci)], indirect=True
+    "backend", ["reference", "tiled", "native", pytest.param("wide_bf16", marks=pytest.mark.slow)], indirect=True
 )
 def test_bfloat16(name, backend):
     with torch.no_grad():
@@ -100,10 +100,10 @@ def test_bfloat16_gradients_err_no_more_than_stock_pytorch(backend):
     ("backend", "compiler", "dtype"),
     [
         ("auto", "aot_eager", torch.float32),
-        pytest.param("native", "inductor", torch.float32, marks=pytest.mark.ci),
+        pytest.param("native", "inductor", torch.float32, marks=pytest.mark.slow),
         pytest.param("native", "aot_eager", torch.bfloat16, marks=pytest.mark.ci),
-        pytest.param("tiled", "aot_eager", torch.float32, marks=pytest.mark.ci),
-        pytest.param("reference", "aot_eager", torch.float32, marks=pytest.mark.ci),
+        pytest.param("tiled", "aot_eager", torch.float32, marks=pytest.mark.slow),
+        pytest.param("reference", "aot_eager", torch.float32, marks=pytest.mark.slow),
     ],
     ids=str,
 )

@@ -32,8 +32,7 @@ SHAPES = {
 }
 BUILDS = [
     *library.INSTRUCTION_SETS,
-    *(pytest.param(name, marks=pytest.mark.ci if "amx" in name else pytest.mark.slow) for name in EMULATED),
-    *(pytest.param(name, marks=pytest.mark.slow) for name in ARM),
+    *(pytest.param(name, marks=pytest.mark.slow) for name in (*EMULATED, *ARM)),
 ]
 FLOAT32_BUILDS = [build for build in BUILDS if not getattr(build, "values", [build])[0].endswith("bf16")]
 each_op = pytest.mark.parametrize("op", OPS)

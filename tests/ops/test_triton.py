@@ -206,8 +206,7 @@ def compile_kernels(*arguments, before=""):
 @pytest.mark.parametrize(
     "arguments",
     [
-        "--targets sm_90 --precisions bf16 --workloads block --defaults",
-        "--targets sm_80 sm_100 gfx942 --precisions bf16 --workloads block --defaults --kernels attend finish",
+        "--targets sm_80 sm_90 sm_100 gfx942 --precisions bf16 --workloads block --defaults --kernels attend finish",
         *(
             pytest.param(f"--targets {target}", marks=pytest.mark.slow)
             for target in ("sm_80", "sm_89", "sm_90", "sm_100", "gfx942")
@@ -220,6 +219,7 @@ def test_every_setting_compiles_and_fits(arguments):
     assert result.returncode == 0 and result.stdout.endswith(", 0 with a fault.\n"), (faults, result.stderr)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("before", "precision", "fault"),
     [

@@ -130,6 +130,7 @@ def triton_on_shards():
         assert_within(relative_errors(found, triangles("reference", torch.float64, WHOLE, n)), 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.triton
 @pytest.mark.skipif(HAS_GPU, reason="these ranks are on the CPU, and need the interpreter")
 def test_triton_gathers_its_operand_from_uneven_and_empty_shards():

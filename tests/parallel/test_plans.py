@@ -11,7 +11,8 @@ from torch.testing import assert_close
 
 import foldspeed as fs
 from foldspeed.parallel import tensor
-from foldspeed.parallel.wrapper import check_plan, local
+from foldspeed.parallel.parts import local
+from foldspeed.parallel.wrapper import check_plan
 from tests.support.models import example, small_config
 from tests.support.ranks import (
     PLAN,

@@ -9,7 +9,7 @@ from torch import nn
 
 import foldspeed as fs
 from foldspeed.parallel.launch import launch
-from foldspeed.parallel.wrapper import local
+from foldspeed.parallel.parts import local
 
 
 def on_ranks(count, *checks):

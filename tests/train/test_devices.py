@@ -79,7 +79,7 @@ def free_port():
 
 @pytest.mark.parametrize(
     "plan",
-    [pytest.param(plan, marks=pytest.mark.ci if plan is PLANS[-1] else pytest.mark.slow) for plan in PLANS],
+    [pytest.param(plan, marks=pytest.mark.ci if plan is PLANS[1] else pytest.mark.slow) for plan in PLANS],
     ids=str,
 )
 def test_the_same_losses_and_weights_and_one_device_goes_on(data, start, expected, tmp_path, plan):

@@ -49,7 +49,7 @@ def test_a_step_that_is_not_finite_changes_nothing():
     assert all(torch.equal(x, before[name]) for name, x in trainer.state().items())
 
 
-@pytest.mark.ci
+@pytest.mark.slow
 def test_it_memorises_a_short_chain():
     config = with_features("tiny", crop=14)
     trainer, batch = Trainer(fs.AlphaFold(config)), example(config, templates=(), recycles=0)

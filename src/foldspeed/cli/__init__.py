@@ -70,12 +70,13 @@ def train(
     seed: Annotated[int | None, typer.Option(help="Fixes every random choice. 0 in a new run.")] = None,
     weights: Annotated[Path | None, typer.Option(help="Start from these: DeepMind's .npz or our .safetensors.")] = None,
     batch_size: Annotated[int | None, typer.Option(help="Examples in each step. 1 in a new run.")] = None,
-    precision: Annotated[str | None, typer.Option(help=f"auto, fp32 or bf16. {_AUTO}")] = None,
+    precision: Annotated[str | None, typer.Option(help=f"auto, fp32, bf16 or fp16. {_AUTO}")] = None,
     backend: Annotated[str | None, typer.Option(help=_BACKENDS)] = None,
     device: Device = "auto",
     devices: Devices = None,
     dap: Annotated[int, typer.Option(help="So many devices share each example, for longer crops.")] = 1,
     zero: Annotated[int, typer.Option(help="1, 2 or 3 shards the weights and the optimizer over the devices.")] = 0,
+    initial_scale: Annotated[float | None, typer.Option(help="The first scale of the loss in fp16: 1024.")] = None,
 ) -> None:
     """Train or fine-tune a model. Run it again on the same OUT to resume."""
     spare_page_faults()
@@ -99,6 +100,7 @@ def train(
             devices=devices,
             dap=dap,
             zero=zero,
+            initial_scale=initial_scale,
             on_step=on_step,
         )
     if is_first:

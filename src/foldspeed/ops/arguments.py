@@ -88,6 +88,11 @@ class Residual(NamedTuple):
     inplace: bool = False
 
 
+def turned(x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """Views of an input and of its mask, with rows and columns swapped."""
+    return x.transpose(-3, -2), None if mask is None else mask.mT
+
+
 def is_plain(x: Tensor) -> bool:
     """A subclass may have no memory of its own, and must see the operators that are called on it."""
     return type(x) in (Tensor, torch.nn.Parameter)

@@ -16,6 +16,7 @@ from foldspeed.ops.arguments import (
     Residual,
     TransitionWeights,
     TriangleWeights,
+    may_overwrite,
 )
 from foldspeed.ops.operator import Operator, empty_like, is_transposed
 from foldspeed.ops.shards import WHOLE, Shards
@@ -108,11 +109,19 @@ class Fused:
             out = operator(self.backend, [*one, *flat], None, dtype, *settings, shards=shards)
             return out.expand(*batch, *out.shape) if residual is None else residual.base + out.to(residual.base)
 
+        base = None if residual is None else residual.base
+        scale = None if residual is None or residual.scale is None else residual.scale.expand_as(residual.base)
+        if base is not None and may_overwrite(residual):
+            for at in itertools.product(*map(range, batch)):
+                place = base[at]
+                given = [place if x is base else None if x is None else x[at] for x in data]
+                in_place = Residual(place, None if scale is None else scale[at], True)
+                place.copy_(operator(self.backend, [*given, *flat], in_place, dtype, *settings, shards=shards))
+            return base
+
         def samples(x: Tensor | None) -> Iterable[Tensor | None]:
             return itertools.repeat(None) if x is None else x.flatten(0, len(batch) - 1).unbind()
 
-        base = None if residual is None else residual.base
-        scale = None if residual is None or residual.scale is None else residual.scale.expand_as(residual.base)
         results = []
         for *inputs, own_base, own_scale in zip(*map(samples, (*data, base, scale)), strict=False):
             own = None if own_base is None else Residual(inputs[0] if base is data[0] else own_base, own_scale)

@@ -3,7 +3,6 @@
 import inspect
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
@@ -75,10 +74,7 @@ class Border:
         """A sampler that gives each rank an example of its own would go unnoticed. Once, as it waits for the device."""
         if self.is_checked:
             return
-        tensors = [x.detach() for _, x in sorted(data.items()) if isinstance(x, Tensor)]
-        sizes = [x.nan_to_num().abs().sum(dtype=torch.float64) + x.numel() for x in map(Tensor.float, tensors)]
-        found = self.shards.joined(torch.stack(sizes).log1p().sum()[None], 0, self.shards.size)
-        if not torch.allclose(found, found[0], rtol=0, atol=1e-6):
+        if not self.shards.all_have([x for _, x in sorted(data.items()) if isinstance(x, Tensor)]):
             raise SettingError(
                 f"The {self.shards.size} ranks that share an example under dap were given different ones. Choose "
                 "examples by the parallel model's `data_rank` and `data_size`, not by the rank."

@@ -13,9 +13,10 @@ from torch import Tensor, nn
 
 from foldspeed.errors import InputError, SettingError
 from foldspeed.parallel import store
+from foldspeed.parallel.parts import is_sharded
 from foldspeed.parallel.store import Piece
 from foldspeed.parallel.world import current
-from foldspeed.parallel.wrapper import Parallel, is_sharded, random_state, set_random_state, unwrapped
+from foldspeed.parallel.wrapper import Parallel, random_state, set_random_state, unwrapped
 
 _Folder = str | os.PathLike[str]
 
@@ -27,6 +28,7 @@ def save_checkpoint(
     *,
     average: Mapping[str, Tensor] | None = None,
     scheduler: Any = None,
+    scaler: Any = None,
     extra: Any = None,
 ) -> Path:
     """Add a save to `dir`, which keeps the last two, and give its path. Every rank calls it, and writes its share.
@@ -38,6 +40,7 @@ def save_checkpoint(
     world, state = current(), unwrapped(model).state_dict()
     pieces = _pieces(model, "weights", state) | _averaged(model, average or {})
     values = {"extra": extra, "scheduler": scheduler and scheduler.state_dict()}
+    values["scaler"] = scaler and scaler.state_dict()
     values["module"] = {name: x for name, x in state.items() if not isinstance(x, Tensor)}
     own: dict[str, Any] = {}
 
@@ -72,6 +75,7 @@ def load_checkpoint(
     *,
     average: Mapping[str, Tensor] | None = None,
     scheduler: Any = None,
+    scaler: Any = None,
 ) -> Any:
     """Load the last whole save in `dir`, in place, and give its `extra`. Every rank calls it.
 
@@ -88,8 +92,10 @@ def load_checkpoint(
     if average is not None:
         save.expect(averaged := _averaged(model, average), "average/")
         pieces |= averaged
-    if scheduler is not None and values["scheduler"] is None:
-        raise InputError(save.path, "It was saved without a scheduler. Load it without one.")
+    helpers = {name: x for name, x in (("scheduler", scheduler), ("scaler", scaler)) if x is not None}
+    for name in helpers:
+        if values.get(name) is None:
+            raise InputError(save.path, f"It was saved without a {name}. Load it without one.")
 
     states: dict[Tensor, dict[str, Any]] = {}
     if optimizer is not None:
@@ -104,11 +110,12 @@ def load_checkpoint(
             keys.setdefault(name, []).append(key)
         for name, x, group in _held(model, optimizer):
             states[x] = _decoded(save.values["state"].get(name, {"dict": []}))
+            home = getattr(_inner(optimizer), "home", lambda x: x.device)(x)  # HybridAdam's may be the host.
             for key, value in states[x].items():
                 if isinstance(value, Tensor) and (key != "step" or group.get("fused") or group.get("capturable")):
                     states[x][key] = value.to(x.device)
             for key in keys.get(name, ()):
-                states[x][key] = torch.zeros_like(x, dtype=save.dtype(stored := f"optimizer/{key}/{name}"))
+                states[x][key] = torch.zeros_like(x, dtype=save.dtype(stored := f"optimizer/{key}/{name}"), device=home)
                 pieces[stored] = _piece(model, name, states[x][key])
 
     save.read(pieces)
@@ -120,8 +127,8 @@ def load_checkpoint(
         for groups in (optimizer.param_groups, _inner(optimizer).param_groups):
             for group, before in zip(groups, values["groups"], strict=True):
                 group.update(before["settings"])
-    if scheduler is not None:
-        scheduler.load_state_dict(values["scheduler"])
+    for name, helper in helpers.items():
+        helper.load_state_dict(values[name])
     if generators := save.values["random"].get(str(_data_rank(model))):
         _set_generators(model, *_decoded(generators))
     return values["extra"]

@@ -153,7 +153,7 @@ def _listen(ranks: dict[Any, tuple[int, "subprocess.Popen[bytes]"]], report: Cal
             if kind == "log":
                 logging.getLogger(rest[0]).log(rest[1], "%s", rest[2])
             elif kind == "warning":
-                warnings.warn(*rest, stacklevel=2)
+                warnings.warn(rest[0], rest[1], stacklevel=2)
             elif kind == "report":
                 report(*rest)
             elif kind == "result":

@@ -65,7 +65,7 @@ class GroupShards(Shards):
         shape[dim] = total
         whole = part.new_empty(shape)
         places = [self.part(whole, dim, rank) for rank in others]
-        arrived = self._exchange(others, [part] * len(others), places)
+        arrived = self._exchange(others, [part] * len(others), places, True)
         self.split(whole, dim).copy_(part)
         for place, block in zip(places, arrived(), strict=True):
             place.copy_(block)
@@ -85,6 +85,12 @@ class GroupShards(Shards):
         total = x.clone(memory_format=torch.contiguous_format)  # gloo is silently wrong on a strided view.
         dist.all_reduce(total, group=self.group)
         return total
+
+    def all_have(self, tensors: Sequence[Tensor]) -> bool:
+        """Whether these are the same on every rank, to judge by their sums. It waits for the device."""
+        sizes = [x.detach().float().nan_to_num().abs().sum(dtype=torch.float64) + x.numel() for x in tensors]
+        found = self.joined(torch.stack(sizes).log1p().sum()[None], 0, self.size)
+        return torch.allclose(found, found[0], rtol=0, atol=1e-6)
 
     def in_turn(self, part: Tensor, total: int) -> Iterator[tuple[slice, Tensor]]:
         for step in range(self.size):
@@ -107,12 +113,14 @@ class GroupShards(Shards):
 
     def start_transpose(self, part: Tensor, total: int, spare: Tensor | None = None) -> Callable[[], Tensor]:
         if not torch.is_grad_enabled():
-            return self._begin(part, total, self._room(part, total, spare))
+            return self._begin(part, total, self._landing(part, total, spare))
+        if torch._C._current_graph_task_id() != -1:  # A recomputation mostly ends before it asks for the result.
+            return lambda: self.transpose(part, total)
         # One move starts the exchange and a second ends it. Backward meets the second first, and so they swap jobs.
         columns, pending = part.shape[-2], []
 
         def start(x: Tensor, total: int) -> Tensor:
-            out = self._room(x, total, None)
+            out = self._landing(x, total, None)
             pending.append(self._begin(x, total, out))
             return out
 
@@ -129,6 +137,13 @@ class GroupShards(Shards):
         shape = (*part.shape[:-3], chunk(part.shape[-2], self.rank, self.size)[1], total, part.shape[-1])
         return spare if spare is not None and spare.dtype == part.dtype else part.new_empty(shape)
 
+    def _landing(self, part: Tensor, total: int, spare: Tensor | None) -> Tensor:
+        """As `_room`, but laid out so that each rank's block arrives in its place and needs no buffer meanwhile."""
+        room = self._room(part, total, spare)
+        if not room.is_contiguous():  # It has been laid out so before.
+            return room
+        return room.view(*room.shape[:-3], total, room.shape[-3], room.shape[-1]).transpose(-3, -2)
+
     def _begin(
         self, part: Tensor, total: int, out: Tensor | None = None, ranks: Sequence[int] | None = None
     ) -> Callable[[], Tensor]:
@@ -136,7 +151,7 @@ class GroupShards(Shards):
         result = self._room(part, total, None) if out is None else out
         peers = self._others() if ranks is None else [rank for rank in ranks if rank != self.rank]
         places = [self.part(result, -2, rank).transpose(-3, -2) for rank in peers]
-        arrived = self._exchange(peers, [self.part(part, -2, rank) for rank in peers], places)
+        arrived = self._exchange(peers, [self.part(part, -2, rank) for rank in peers], places, result is not part)
         if ranks is None or self.rank in ranks:
             own = self.split(part, -2)
             self.split(result, -2).transpose(-3, -2).copy_(own.clone() if result is part else own)
@@ -148,12 +163,14 @@ class GroupShards(Shards):
 
         return end
 
-    def _exchange(self, peers: list[int], blocks: list[Tensor], like: list[Tensor]) -> Callable[[], list[Tensor]]:
-        """Sends a block to each peer. What it gives waits for theirs, which have the shapes of `like`."""
+    def _exchange(
+        self, peers: list[int], blocks: list[Tensor], like: list[Tensor], may_fill: bool = False
+    ) -> Callable[[], list[Tensor]]:
+        """Sends a block to each peer. What it gives waits for theirs, which have the shapes of `like`, or are those."""
         if not peers:
             return list
-        sent, shapes = [x.contiguous() for x in _distinct(blocks)], [x.shape for x in like]
-        coming = [blocks[0].new_empty(shape) for shape in shapes]
+        sent = [x.contiguous() for x in _distinct(blocks)]
+        coming = [x if may_fill and x.is_contiguous() else blocks[0].new_empty(x.shape) for x in like]
         steps = [
             dist.P2POp(verb, x, group=self.group, group_peer=peer)
             for i, peer in enumerate(peers)

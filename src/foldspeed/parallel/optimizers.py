@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from foldspeed.errors import SettingError
+from foldspeed.parallel.parts import is_sharded
 from foldspeed.parallel.world import current
-from foldspeed.parallel.wrapper import is_sharded
 
 
 def shard_optimizer(

@@ -15,7 +15,9 @@ from foldspeed.errors import SettingError
 from foldspeed.model import AlphaFold
 from foldspeed.parallel import axial, tensor
 from foldspeed.parallel.moves import GroupShards, chunk
+from foldspeed.parallel.parts import clip_gradients, is_sharded, local
 from foldspeed.parallel.store import Piece
+from foldspeed.parallel.undoing import Plain
 from foldspeed.parallel.world import World, join
 
 if TYPE_CHECKING:
@@ -24,14 +26,16 @@ if TYPE_CHECKING:
 _BUCKET_BYTES = 2**26
 
 
-def check_plan(ranks: int, dap: int = 1, tp: int = 1, zero: int = 0) -> int:
-    """-> how many ranks, or groups of them, are data parallel."""
-    for name, value in (("The number of devices", ranks), ("dap", dap), ("tp", tp)):
+def check_plan(ranks: int | None, dap: int = 1, tp: int = 1, zero: int = 0, offload: bool = False) -> int:
+    """-> how many ranks, or groups of them, are data parallel. `ranks` is None while their number is not known."""
+    for name, value in (("The number of devices", 1 if ranks is None else ranks), ("dap", dap), ("tp", tp)):
         if not isinstance(value, int) or value < 1:
             raise SettingError(f"{name} cannot be {value!r}. Give a whole number from 1.")
     if zero not in (0, 1, 2, 3):
         raise SettingError(f"There is no ZeRO stage {zero!r}. Choose 0, 1, 2 or 3.")
-    if ranks % (dap * tp):
+    if offload and not zero:
+        raise SettingError("offload keeps ZeRO's shards on the host. Give zero=1, 2 or 3 with it.")
+    if (ranks := ranks or dap * tp) % (dap * tp):
         asked = f"dap {dap}" if tp == 1 else f"tp {tp}" if dap == 1 else f"dap {dap} × tp {tp}"
         divisors = ", ".join(str(x) for x in range(1, ranks + 1) if ranks % x == 0)
         cure = f"Use a multiple of {dap * tp} devices, or make it one of {divisors}."
@@ -67,8 +71,7 @@ def parallelize(
     if len(devices) != 1 or (device := next(iter(devices))).type == "meta":
         where = ", ".join(sorted(map(str, devices))) or "no device"
         raise SettingError(f"The module has parameters on {where}. Put all of them on this rank's own device.")
-    if offload and not zero:
-        raise SettingError("offload keeps ZeRO's shards on the host. Give zero=1, 2 or 3 with it.")
+    check_plan(None, dap, tp, zero, offload)
     if compute_dtype not in (None, torch.float32, torch.bfloat16, torch.float16):
         raise SettingError(f"compute_dtype cannot be {compute_dtype!r}. Give torch.bfloat16, torch.float16 or None.")
     world = join(device)
@@ -114,6 +117,7 @@ class Parallel(nn.Module):
         self._replicas, self._tp = GroupShards(replicas.get_group()), GroupShards(self.mesh.get_group("tp"))
 
         _broadcast(_tensors(module).values(), dist.group.WORLD)
+        self._plain, self._finds_unused = Plain(module), find_unused_parameters
         if dap * tp > 1:  # Ranks that share an example need the same dropout.
             set_random_state(world.gather(random_state(device))[self.data_rank * dap * tp], device)
         for trunk in axial.trunks(module) if dap > 1 else ():
@@ -129,14 +133,41 @@ class Parallel(nn.Module):
             for trunk in axial.trunks(module):
                 if isinstance(trunk, AlphaFold):
                     trunk.register_forward_pre_hook(partial(_check_passes, world), with_kwargs=True)
-        elif replicas.size() > 1 and any(x.requires_grad for x in module.parameters()):
+        self._plain.seal(module)
+        self._trained = [(x, x.requires_grad) for x in module.parameters()]
+        self._start_reducing()
+        for name, x in module.named_parameters() if tp > 1 else ():  # For `shard_optimizer` and `gradient_norm`.
+            vars(x).update(replicas=self._replicas.group, chunked_over=self._tp.group if name in self._splits else None)
+
+    def _start_reducing(self) -> None:
+        self._reducer.clear()
+        if not self._zero and self._replicas.size > 1 and any(is_trained for _, is_trained in self._trained):
             # `forward` sees to the buffers. torch 2.13 has a new name for leaving them.
             is_new = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
             settings: dict[str, Any] = {"forward_sync_buffers" if is_new else "broadcast_buffers": False}
-            settings |= {"find_unused_parameters": find_unused_parameters, "init_sync": False}
-            self._reducer.append(DistributedDataParallel(module, process_group=self._replicas.group, **settings))
-        for x in module.parameters() if tp > 1 else ():
-            x.replicas = self._replicas.group  # type: ignore[attr-defined]  # For `shard_optimizer`.
+            settings |= {"find_unused_parameters": self._finds_unused, "init_sync": False}
+            self._reducer.append(DistributedDataParallel(self.module, process_group=self._replicas.group, **settings))
+
+    def follow_freezing(self) -> None:
+        """Call it between steps, after `requires_grad` has changed. A thawed gradient would not be reduced."""
+        if any(x.requires_grad != before for x, before in self._trained):
+            if self._zero:
+                raise SettingError("Under ZeRO, parameters cannot be frozen or thawed once it has begun. Use zero=0.")
+            self._trained = [(x, x.requires_grad) for x, _ in self._trained]
+            self._start_reducing()
+
+    def undo(self, gather: bool = True) -> nn.Module:
+        """-> the plain module, with the parameters that it had at first and the weights that it has now.
+
+        Every rank calls it. After an error, when the others may be gone, `gather=False` asks nothing of them, and
+        leaves what they shared incomplete.
+        """
+        self.settle()
+        shared = [(name, x) for name, x in self.module.named_parameters() if is_sharded(x) or name in self._splits]
+        self._reducer.clear()
+        self._plain.restore({name: self.whole(name, x).to(self.rank_device) for name, x in shared if gather})
+        self._zero = None
+        return self.module
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -187,25 +218,17 @@ class Parallel(nn.Module):
             x = self._tp.joined(x.to(self.rank_device), *self._splits[name])
         return x.to("cpu", copy=True)
 
-    @torch.no_grad()
+    def laid_out(self, name: str, x: Tensor, whole: Tensor) -> Tensor:
+        """This rank's part of a whole tensor, in the layout of `x`, which is the parameter of that name."""
+        out = torch.empty_like(x, dtype=whole.dtype)
+        if (piece := self.piece(name, out)).shape != whole.shape:
+            raise SettingError(f"{name} has shape {list(piece.shape)}, but is given {list(whole.shape)} to load.")
+        piece.take_from(whole)
+        return out
+
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
         """As torch's, with the norm of the whole model's gradient."""
-        self.settle()
-        named = [(name, x.grad) for name, x in self.module.named_parameters() if x.grad is not None]
-        # Of what several ranks hold, the first counts.
-        counted = [
-            local(grad)
-            for name, grad in named
-            if (is_sharded(grad) or not self._replicas.rank) and (name in self._splits or not self._tp.rank)
-        ]
-        own = nn.utils.get_total_norm([x for x in counted if x.numel()], norm_type).to(self.rank_device, torch.float64)
-        dist.all_gather(norms := [torch.empty_like(own) for _ in range(self.world.size)], own)
-        total = torch.linalg.vector_norm(torch.stack(norms), norm_type)
-        total = total.to(torch.promote_types(named[0][1].dtype if named else torch.float32, torch.float32))
-        factor, gradients = (max_norm / (total + 1e-6)).clamp(max=1), [local(grad) for _, grad in named]
-        for device in {x.device for x in gradients}:  # Offloading leaves scalars on the GPU.
-            torch._foreach_mul_([x for x in gradients if x.device == device], factor.to(device))
-        return total
+        return clip_grad_norm_(self, max_norm, norm_type)
 
 
 def _check_passes(world: World, _: nn.Module, args: Any, kwargs: Any) -> None:
@@ -213,15 +236,6 @@ def _check_passes(world: World, _: nn.Module, args: Any, kwargs: Any) -> None:
     if len(set(passes := world.gather(len((args[0] if args else kwargs["batch"])["msa_feat"])))) > 1:
         cure = "Give all the same `recycles` in `load_example`, or use zero=0."
         raise SettingError(f"Under ZeRO all ranks must make as many passes, but they have {passes}. {cure}")
-
-
-def is_sharded(x: Tensor) -> bool:
-    return hasattr(x, "to_local")
-
-
-def local(x: Tensor) -> Tensor:
-    """This rank's memory of a tensor, sharded or not."""
-    return x.detach().to_local() if is_sharded(x) else x.detach()  # type: ignore[attr-defined]
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
@@ -238,10 +252,7 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
 
 def clip_grad_norm_(model: nn.Module, max_norm: float, norm_type: float = 2.0) -> Tensor:
     """Clip a model's gradient by its norm over all ranks, and give that norm. torch's sees only this rank's part."""
-    if isinstance(model, Parallel):
-        return model.clip_grad_norm_(max_norm, norm_type)
-    is_apple = any(x.device.type == "mps" for x in model.parameters())
-    return nn.utils.clip_grad_norm_(model.parameters(), max_norm, norm_type, foreach=not is_apple)
+    return clip_gradients(unwrapped(model).parameters(), max_norm, norm_type)
 
 
 def random_state(device: torch.device) -> list[Tensor]:

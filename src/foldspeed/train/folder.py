@@ -39,6 +39,7 @@ class Saved:
     run: Run
     steps: int
     state: store.Save | dict[str, torch.Tensor]  # The second is of version 1.
+    scaler: dict[str, Any] | None = None
 
 
 class RunFolder:
@@ -60,7 +61,8 @@ class RunFolder:
         else:
             return None
         try:
-            return Saved(path, Config.from_dict(header["config"]), Run(**header["run"]), int(header["steps"]), state)
+            config, run = Config.from_dict(header["config"]), Run(**header["run"])
+            return Saved(path, config, run, int(header["steps"]), state, header.get("scaler"))
         except (KeyError, TypeError, ValueError) as error:
             raise InputError(path, f"This is no checkpoint of a run ({error}). Choose another folder.") from error
 
@@ -81,6 +83,8 @@ class RunFolder:
             expect_tensors(saved.path, saved.state, shapes, saved.config.name)
             for key, piece in pieces.items():
                 piece.take_from(saved.state.pop(key))
+        if trainer.scaler and saved.scaler:
+            trainer.scaler.load_state_dict(saved.scaler)
         if self.world.rank == 0 and self.metrics.exists():
             # Steps after the checkpoint will be taken again.
             lines = self.metrics.read_text(encoding="utf-8", errors="replace").splitlines(keepends=True)
@@ -90,6 +94,7 @@ class RunFolder:
         config = trainer.model.config.to_dict()
         Config.from_dict(config)  # Never write what cannot be read.
         header = {"config": config, "run": asdict(run), "steps": trainer.steps}
+        header |= {"scaler": trainer.scaler.state_dict()} if trainer.scaler else {}
         store.write(self.checkpoint, trainer.pieces(), header, self.world)
         if self.world.rank == 0 and len(store.saves(self.checkpoint)) > 1:
             self._single_file.unlink(missing_ok=True)

@@ -24,12 +24,13 @@ from foldspeed.inject import accelerate
 from foldspeed.memory import available
 from foldspeed.model import AlphaFold, Footprint
 from foldspeed.ops import Choice, choose, device_for, dtype_for
+from foldspeed.optim import LossScaler
 from foldspeed.parallel.launch import Rank, count_ranks, launch
 from foldspeed.parallel.world import World
 from foldspeed.parallel.wrapper import check_plan, parallelize
 from foldspeed.train.batches import examples_of, feed
 from foldspeed.train.folder import Run, RunFolder, Saved
-from foldspeed.train.trainer import Trainer
+from foldspeed.train.trainer import INITIAL_SCALE, Trainer
 from foldspeed.weights import find_weights
 
 if TYPE_CHECKING:
@@ -56,6 +57,7 @@ def train(
     devices: int | None = None,
     dap: int = 1,
     zero: int = 0,
+    initial_scale: float | None = None,
     on_step: Callable[[dict[str, Any]], None] | None = None,
 ) -> Path:
     """Train on a folder of structures and alignments up to step `steps`, and return the path of the averaged weights.
@@ -65,20 +67,23 @@ def train(
     is 1; and the precision and backend are "auto". `on_step` is given each line of `out/metrics.jsonl`.
 
     `devices` is the number of ranks, by default `dap`; `dap` and `zero` are as in `parallelize`. These and `device`
-    change only the rounding, and may differ each time that a run goes on.
+    change only the rounding, and may differ each time that a run goes on. In fp16 the loss is scaled, at first by
+    `initial_scale`; a run that goes on has the scale that it saved.
     """
     for name, value, least in (("steps", steps, 0), ("seed", seed, 0), ("batch size", batch_size, 1)):
         if value is not None and not least <= value < 2**63:
             raise SettingError(f"The {name} cannot be {value}. Give a whole number from {least} to 2**63 - 1.")
     config = named_preset(preset) if isinstance(preset, str) else preset
     place, *_ = _arithmetic(precision or "auto", backend or "auto", device)
+    LossScaler(INITIAL_SCALE if initial_scale is None else initial_scale)  # It refuses a bad one.
     count = count_ranks(max(1, dap) if devices is None else devices)
     groups = check_plan(count, dap, zero=zero)
     if batch_size is not None or not Path(out).exists():
         _check_batch(batch_size or 1, groups, dap)
     settings = {"seed": seed, "batch_size": batch_size, "precision": precision, "backend": backend}
     start = None if weights is None else find_weights(weights)
-    return launch(partial(_train, data, Path(out), config, steps, start, settings, dap, zero), count, place, on_step)
+    job = partial(_train, data, Path(out), config, steps, start, settings, dap, zero, initial_scale)
+    return launch(job, count, place, on_step)
 
 
 def _check_batch(size: int, groups: int, dap: int) -> None:
@@ -99,6 +104,7 @@ def _train(
     settings: dict[str, Any],
     dap: int,
     zero: int,
+    initial_scale: float | None,
     rank: Rank,
 ) -> Path:
     from foldspeed.data import read_training_set  # Here, so that `Trainer` can be had without gemmi.
@@ -124,11 +130,13 @@ def _train(
         run = replace(saved.run if saved else Run(), **given)
         _check_batch(run.batch_size, world.size // dap, dap)
         place, dtype, choice = _arithmetic(run.precision, run.backend, str(rank.device))
+        if initial_scale and dtype != torch.float16:
+            raise SettingError("Only fp16 scales the loss. Give --precision fp16, or leave out --initial-scale.")
 
         model = _empty_model(saved.config, place) if saved else _first_model(config, start, run.seed).to(place)
         count, model = sum(x.numel() for x in model.parameters()), accelerate(model, run.backend)
         spread = parallelize(model, dap, zero=zero, find_unused_parameters=False) if world.size > 1 else model
-        trainer = Trainer(spread, dtype)
+        trainer = Trainer(spread, dtype, initial_scale or INITIAL_SCALE)
         if saved:
             folder.resume(saved, trainer)
             before = f" Until now it had precision {saved.run.precision} and backend {saved.run.backend}."
@@ -157,8 +165,7 @@ def _empty_model(config: Config, device: torch.device) -> AlphaFold:
 
 def _arithmetic(precision: str, backend: str, device: str) -> tuple[torch.device, torch.dtype, Choice]:
     place = device_for(device, backend)
-    if (dtype := dtype_for(precision, backend, place)) == torch.float16:
-        raise SettingError("Training in fp16 needs loss scaling, which foldspeed does not have. Use bf16 or fp32.")
+    dtype = dtype_for(precision, backend, place)
     return place, dtype, choose(backend, place, dtype)
 
 
@@ -229,6 +236,13 @@ def _run(
                     "size makes no difference."
                 ) from error
             bad = [name for name, value in metrics.items() if not math.isfinite(value)]
+            if (
+                bad == ["grad_norm"]
+                and trainer.scaler
+                and (lower := trainer.scaler.get_scale()) < metrics["loss_scale"]
+            ):
+                log.info(f"Step {trainer.steps} overflowed fp16 and is skipped. The loss scale is now {lower:g}.")
+                bad = []
             skipped = skipped + 1 if bad else 0
             if bad:
                 log.warning(f"Step {trainer.steps} is skipped. Not finite for {', '.join(names)}: {', '.join(bad)}.")

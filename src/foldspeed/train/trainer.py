@@ -13,10 +13,13 @@ from foldspeed.config import TrainConfig
 from foldspeed.features import Batch
 from foldspeed.model import AlphaFold, AlphaFoldLoss
 from foldspeed.ops import autocast
-from foldspeed.parallel import Parallel, clip_grad_norm_
+from foldspeed.optim import LossScaler
+from foldspeed.parallel import Parallel
+from foldspeed.parallel.parts import clip_gradients, is_sharded, local
 from foldspeed.parallel.store import Piece
-from foldspeed.parallel.wrapper import is_sharded, local, unwrapped
+from foldspeed.parallel.wrapper import unwrapped
 
+INITIAL_SCALE = 2.0**10  # A long chain's loss is multiplied by 20 already, and a skipped step is dear.
 _MOMENTS = ("step", "exp_avg", "exp_avg_sq")
 
 
@@ -27,13 +30,22 @@ def learning_rate(config: TrainConfig, step: int) -> float:
     return config.learning_rate * warm * (1 - decayed * (1 - config.decay_to))
 
 
+def weighted(loss: Tensor, batch: Batch) -> Tensor:
+    """Longer chains count for more (Supplementary Methods 1.9)."""
+    return loss * batch["seq_mask"].sum().sqrt()
+
+
 class Trainer:
     """A model, its optimizer, and the moving average of its weights, which starts from those that it has now.
 
     Given a parallel model, every rank calls each method, and holds Adam's state and the average for its own shards.
+    In float16 the loss is scaled, from `initial_scale`.
     """
 
-    def __init__(self, model: AlphaFold | Parallel, dtype: torch.dtype = torch.float32) -> None:
+    def __init__(
+        self, model: AlphaFold | Parallel, dtype: torch.dtype = torch.float32, initial_scale: float = INITIAL_SCALE
+    ) -> None:
+        self.scaler = LossScaler(initial_scale) if dtype == torch.float16 else None
         self.parallel = model if isinstance(model, Parallel) else None
         self.model, self.dtype = cast(AlphaFold, unwrapped(model.train())), dtype
         self.loss, self.recipe = AlphaFoldLoss(self.model.config), self.model.config.train
@@ -55,12 +67,15 @@ class Trainer:
 
         If `loss` or `grad_norm` is not finite, the step counts but nothing has changed. The batches are this data
         rank's share, on the model's device. The host waits for that only once, when the update has been queued, to
-        read these figures.
+        read these figures. In float16 there is also the `loss_scale` that the step had.
         """
-        names, means = self._differentiate(batches, size)
+        scale = self.scaler.get_scale() if self.scaler else 1
+        names, means = self._differentiate(batches, size, scale)
         self.steps += 1
         rate, parameters = learning_rate(self.recipe, self.steps), list(self.parameters.values())
-        norm = clip_grad_norm_(self.parallel or self.model, self.recipe.clip_norm)
+        norm = clip_gradients(self._named.values(), self.recipe.clip_norm, scale=scale)
+        if self.parallel:  # All ranks skip together, whichever saw the overflow.
+            torch.distributed.all_reduce(norm.div_(self.parallel.world.size))
         for x, own in zip(self._named.values(), parameters, strict=True):
             if own is not x:
                 own.grad = None if x.grad is None else local(x.grad)
@@ -74,9 +89,11 @@ class Trainer:
         figures = dict(zip((*names, "grad_norm"), torch.cat([means, norm[None]]).tolist(), strict=True))
         if math.isfinite(figures["loss"]) and math.isfinite(figures["grad_norm"]):
             get_ema_multi_avg_fn(self.recipe.average_decay)(list(self.average.values()), parameters, None)
-        return figures | {"learning_rate": rate}
+        if self.scaler and math.isfinite(figures["loss"]):  # No scale can mend the forward pass.
+            self.scaler.update(overflowed=not math.isfinite(figures["grad_norm"]))
+        return figures | {"learning_rate": rate} | ({"loss_scale": scale} if self.scaler else {})
 
-    def _differentiate(self, batches: Iterable[Batch], size: int) -> tuple[tuple[str, ...], Tensor]:
+    def _differentiate(self, batches: Iterable[Batch], size: int, scale: float) -> tuple[tuple[str, ...], Tensor]:
         """-> the names of the loss and its terms, and their means over all ranks' examples."""
         shares, parallel = [], self.parallel
         size //= parallel.data_size if parallel else 1
@@ -86,8 +103,7 @@ class Trainer:
             with parallel.no_sync() if parallel and done < size else nullcontext():
                 with autocast(self.dtype, self.model.device):
                     total, terms = self.loss((parallel or self.model)(batch), batch)
-                # Longer chains count for more (Supplementary Methods 1.9).
-                (total * batch["seq_mask"].sum().sqrt() / size).backward()
+                (weighted(total, batch) * scale / size).backward()
             shares.append(torch.stack([total.detach(), *terms.values()]) / size)
         means = torch.stack(shares).sum(0)
         if parallel:

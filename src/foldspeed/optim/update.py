@@ -1,0 +1,95 @@
+"""One Adam update of many tensors, on torch's fused kernel.
+
+That kernel wants the weights, the gradient and the moments in one dtype on one device. So a gradient that is not like
+its master is brought over a batch at a time, and the batch's new weights are cast back while they are still in cache.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+_IN_CACHE = 2**18  # Elements in a batch, where the weights are on the host.
+_IN_TRANSIT = 2**24  # And where each batch waits for a GPU.
+
+
+class Entry(NamedTuple):
+    """This rank's memory of one parameter. `master` is `weights` itself where those can be updated as they are."""
+
+    weights: Tensor
+    gradient: Tensor
+    master: Tensor
+    moments: tuple[Tensor, ...]
+    step: Tensor
+
+
+def update(entries: Sequence[Entry], group: Mapping[str, Any], divisor: float) -> None:
+    """Count a step and take it, with the gradients divided by `divisor`."""
+    kinds: dict[tuple[Any, ...], list[Entry]] = {}
+    for x in entries:
+        kind = x.master.device, x.master.dtype, x.weights.device, x.weights.dtype, x.master is x.weights
+        kinds.setdefault(kind, []).append(x)
+    for (*_, is_direct), alike in kinds.items():
+        torch._foreach_add_([x.step for x in alike], 1)
+        if alike := [x for x in alike if x.weights.numel()]:
+            (_direct if is_direct else _staged)(alike, group, divisor)
+
+
+def _direct(entries: list[Entry], group: Mapping[str, Any], divisor: float) -> None:
+    _fused(entries, [x.gradient.contiguous() for x in entries], group, divisor)
+
+
+def _staged(entries: list[Entry], group: Mapping[str, Any], divisor: float) -> None:
+    first = entries[0]
+    is_far = first.weights.device != first.master.device
+    batches = list(_batches(entries, _IN_CACHE if first.weights.is_cpu else _IN_TRANSIT))
+    sizes = [[x.master.numel() for x in batch] for batch in batches]
+    room = first.master.new_empty(max(map(sum, sizes)), pin_memory=is_far and first.weights.is_cuda)
+    for batch, lengths in zip(batches, sizes, strict=True):
+        gradients = room[: sum(lengths)].split_with_sizes(lengths)
+        shaped = [x.view(entry.weights.shape) for x, entry in zip(gradients, batch, strict=True)]
+        torch._foreach_copy_(shaped, [x.gradient for x in batch], non_blocking=is_far)
+        if is_far:
+            torch.accelerator.current_stream(first.weights.device).synchronize()
+        _fused(batch, shaped, group, divisor)
+        torch._foreach_copy_([x.weights for x in batch], [x.master for x in batch])
+
+
+def _batches(entries: list[Entry], most: int) -> Iterator[list[Entry]]:
+    batch, size = list[Entry](), 0
+    for x in (part for entry in entries for part in _parts(entry, most)):
+        if batch and size + x.master.numel() > most:
+            yield batch
+            batch, size = [], 0
+        batch.append(x)
+        size += x.master.numel()
+    yield batch
+
+
+def _parts(x: Entry, most: int) -> list[Entry]:
+    if x.master.numel() <= most:
+        return [x]
+    rows = max(1, most * len(x.master) // x.master.numel())
+    parts = zip(*(each.split(rows) for each in (x.weights, x.gradient, x.master, *x.moments)), strict=True)
+    return [Entry(weights, gradient, master, (*moments,), x.step) for weights, gradient, master, *moments in parts]
+
+
+def _fused(entries: list[Entry], gradients: list[Tensor], group: Mapping[str, Any], divisor: float) -> None:
+    first, second, *largest = ([*x] for x in zip(*(x.moments for x in entries), strict=True))
+    (torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_)(
+        [x.master for x in entries],
+        gradients,
+        first,
+        second,
+        largest[0] if largest else [],
+        [x.step for x in entries],
+        lr=float(group["lr"]),
+        beta1=float(group["betas"][0]),
+        beta2=float(group["betas"][1]),
+        weight_decay=group["weight_decay"],
+        eps=group["eps"],
+        amsgrad=group["amsgrad"],
+        maximize=group["maximize"],
+        grad_scale=None if divisor == 1 else first[0].new_full((), divisor, dtype=torch.float32),
+    )
