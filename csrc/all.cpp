@@ -7,6 +7,7 @@
 #include "cpu.cpp"
 #include "gemm/gemm.cpp"
 #include "gemm/operands.cpp"
+#include "ops/adam.cpp"
 #include "ops/attention.cpp"
 #include "ops/bmm.cpp"
 #include "ops/gated_attention.cpp"

@@ -28,6 +28,7 @@ def test_the_kernels_are_clean(build):
         "test_suite.py::test_results_repeat_bit_for_bit",
         "test_suite.py::test_native_past_the_size_of_every_block",
         "test_operators.py::test_a_kernel_refuses_any_tensor_that_is_too_short_before_it_reads_it",
+        "../optim/test_adam.py::test_tensors_that_span_and_share_tasks[our kernel-dtype1-native]",
     ]
     command = [sys.executable, "-m", "pytest", "-qxs", f"--sanitized={build}", *(f"tests/ops/{test}" for test in tests)]
     result = subprocess.run(command, cwd=ROOT, env=os.environ | settings, capture_output=True, text=True)

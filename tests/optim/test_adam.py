@@ -9,12 +9,19 @@ from torch import nn
 from torch.testing import assert_close
 
 import foldspeed as fs
+from foldspeed.ops.native.library import INSTRUCTION_SETS
 from foldspeed.optim import update
 from tests.support.devices import HAS_GPU
 
 SHAPES = [(), (0, 3), (1,), (17, 5), (4, 3, 2, 2), (130,)]
 OURS = pytest.mark.parametrize("ours", [fs.CPUAdam, fs.HybridAdam])
 DEVICES = pytest.mark.parametrize("device", ["cpu", *(["cuda"] if HAS_GPU else [])])
+
+
+@pytest.fixture(autouse=True, params=["our kernel", "torch's kernel"])
+def _kernel(request, monkeypatch):
+    if request.param == "torch's kernel":
+        monkeypatch.setattr(update, "_suits_our_kernel", lambda _: False)
 
 
 def parameters(dtype=torch.float32, device="cpu", shapes=SHAPES):
@@ -98,6 +105,30 @@ def test_the_update_unscales_and_clips(dtype):
     step, ours.step = ours.step, lambda: step(divisor=8)
     steps(ours, range(9), dtype, lambda: [x.grad.mul_(8) for x in found if x.grad is not None])
     assert_near([ours.state[x].get("master", x) for x in found], expected)
+
+
+@pytest.mark.parametrize(
+    "backend", ["native", *(pytest.param(x, marks=pytest.mark.slow) for x in INSTRUCTION_SETS)], indirect=True
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_tensors_that_span_and_share_tasks(backend, dtype):
+    shapes, threads = [(2**16 + 3,), (5,), (2**15,), (0,), (20_001,), (20_002,), (7,)], torch.get_num_threads()
+    expected, found = parameters(shapes=shapes), parameters(dtype, shapes=shapes)
+    steps(torch.optim.AdamW(expected), range(4), dtype)
+    torch.set_num_threads(3)
+    try:
+        steps(ours := fs.CPUAdam(found, weight_decay=0.01), range(4), dtype)
+    finally:
+        torch.set_num_threads(threads)
+    assert_near(masters := [ours.state[x].get("master", x) for x in found], expected)
+    assert_near(found, [x.to(dtype) for x in masters], atol=0)
+
+
+def test_a_parameter_that_has_changed_its_shape_is_refused():
+    steps(optimizer := fs.CPUAdam(own := parameters(shapes=[(4,)])), [0])
+    own[0].data = torch.ones(400)
+    with pytest.raises(fs.SettingError, match=r"exp_avg has shape \[4\]"):
+        steps(optimizer, [0])
 
 
 def test_schedulers_closures_new_groups_and_copies():

@@ -54,7 +54,7 @@ class HybridAdam(torch.optim.Optimizer):
     def _forget(self) -> None:
         self._homes: dict[Tensor, tuple[torch.device, torch.device]] = {}  # Of the parameter, and of its state.
         self._room: dict[torch.device, float] = {}
-        self._seen: dict[Tensor, tuple[Any, ...]] = {}
+        self._seen: dict[Tensor, tuple[tuple[Any, ...], Entry]] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"max_grad_norm": self.max_grad_norm, "device_budget": self.device_budget}
@@ -90,21 +90,24 @@ class HybridAdam(torch.optim.Optimizer):
             for group, own, parameters in zip(self.param_groups, entries, groups, strict=True):
                 update(own, group, divisor)
                 torch.autograd.graph.increment_version(parameters)
-                self._seen.update({x: self._marks(x) for x in parameters})
+                for x, (weights, _, *rest) in zip(parameters, own, strict=True):  # The gradient must not be kept.
+                    self._seen[x] = self._marks(x), Entry(weights, weights, *rest)
         return loss
 
     def _marks(self, x: Tensor) -> tuple[Any, ...]:
         """They differ once anything but `step` has changed the parameter or replaced its state."""
         own = getattr(x, "_local_tensor", x)
-        return x._version, own._version, own.data_ptr(), *map(id, self.state[x].values())
+        return x._version, own._version, own.data_ptr(), own.shape, own.dtype, *map(id, self.state[x].values())
 
     def _entry(self, x: Tensor, group: dict[str, Any]) -> Entry:
         assert x.grad is not None
         if x.grad.is_sparse or not x.is_floating_point():
             raise SettingError(f"{type(self).__name__} takes real, dense gradients. Use torch's Adam or SparseAdam.")
         state, keys = self.state[x], _MOMENTS[: 2 + group["amsgrad"]]
-        if self._seen.get(x) != self._marks(x) or keys[-1] not in state:
-            self._settle(x, state, keys)
+        marks, entry = self._seen.get(x, (None, None))
+        if entry and marks == self._marks(x) and len(entry.moments) == len(keys):
+            return Entry(entry.weights, _bare(x.grad), *entry[2:])
+        self._settle(x, state, keys)
         weights, gradient, *moments = map(_bare, (x, x.grad, *(state[key] for key in keys)))
         master = _bare(state["master"]) if "master" in state else weights
         return Entry(weights, gradient, master, (*moments,), state["step"])
@@ -112,7 +115,11 @@ class HybridAdam(torch.optim.Optimizer):
     def _settle(self, x: Tensor, state: dict[str, Any], keys: tuple[str, ...]) -> None:
         """Make what the state lacks, and bring the rest home."""
         home, wide, plain = self.home(x), _wide(x), torch.contiguous_format
-        state["step"] = torch.as_tensor(state.get("step", 0), dtype=torch.float32, device=home)
+        for key in (*keys, "master"):
+            if key in state and local(state[key]).shape != local(x).shape:
+                shapes = f"{list(state[key].shape)}, but its parameter has {list(x.shape)}"
+                raise SettingError(f"The optimizer's {key} has shape {shapes}. Make a new optimizer.")
+        state["step"] = torch.tensor(float(state.get("step", 0)), dtype=torch.float32, device=home)
         for key in keys:
             if key in state:
                 state[key] = state[key].to(home, wide).contiguous()

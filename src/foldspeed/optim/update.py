@@ -1,21 +1,27 @@
-"""One Adam update of many tensors, on torch's fused kernel.
+"""One Adam update of many tensors: by our own kernel for float32 and bfloat16 on the host, or else by torch's.
 
-That kernel wants the weights, the gradient and the moments in one dtype on one device. So a gradient that is not like
-its master is brought over a batch at a time, and the batch's new weights are cast back while they are still in cache.
+Torch's fused kernel wants the weights, the gradient and the moments in one dtype on one device. So a gradient that is
+not like its master is brought over a batch at a time, and the batch's weights are cast back while they are in cache.
 """
 
+from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from foldspeed.ops.native import library
+
 _IN_CACHE = 2**18  # Elements in a batch, where the weights are on the host.
 _IN_TRANSIT = 2**24  # And where each batch waits for a GPU.
 
 
 class Entry(NamedTuple):
-    """This rank's memory of one parameter. `master` is `weights` itself where those can be updated as they are."""
+    """This rank's memory of one parameter. `master` is `weights` itself where those can be updated as they are.
+
+    The master and the moments are dense, and have the shape of the weights. `step` is a float32 beside them.
+    """
 
     weights: Tensor
     gradient: Tensor
@@ -27,13 +33,36 @@ class Entry(NamedTuple):
 def update(entries: Sequence[Entry], group: Mapping[str, Any], divisor: float) -> None:
     """Count a step and take it, with the gradients divided by `divisor`."""
     kinds: dict[tuple[Any, ...], list[Entry]] = {}
+    has_kernel, ours = not group["amsgrad"] and not isinstance(library.load(), str), []
     for x in entries:
-        kind = x.master.device, x.master.dtype, x.weights.device, x.weights.dtype, x.master is x.weights
-        kinds.setdefault(kind, []).append(x)
+        if has_kernel and _suits_our_kernel(x):
+            ours.append(x)
+        else:
+            kind = x.master.device, x.master.dtype, x.weights.device, x.weights.dtype, x.master is x.weights
+            kinds.setdefault(kind, []).append(x)
+    if ours:
+        _native(ours, group, divisor)
     for (*_, is_direct), alike in kinds.items():
         torch._foreach_add_([x.step for x in alike], 1)
         if alike := [x for x in alike if x.weights.numel()]:
             (_direct if is_direct else _staged)(alike, group, divisor)
+
+
+def _suits_our_kernel(x: Entry) -> bool:
+    weights, gradient = x.weights, x.gradient
+    dtype = torch.float32 if x.master is weights else torch.bfloat16
+    is_alike = weights.dtype == gradient.dtype == dtype and weights.shape == gradient.shape
+    return is_alike and weights.is_cpu and gradient.is_cpu and weights.is_contiguous() and gradient.is_contiguous()
+
+
+def _native(entries: list[Entry], group: Mapping[str, Any], divisor: float) -> None:
+    table = array("Q")
+    for weights, gradient, master, (first, second), step in entries:
+        table.extend((weights.data_ptr(), gradient.data_ptr(), master.data_ptr(), first.data_ptr(), second.data_ptr()))
+        table.extend((step.data_ptr(), weights.numel()))
+    decay = (group["weight_decay"], 0) if group["decoupled_weight_decay"] else (0, group["weight_decay"])
+    settings = group["lr"], *group["betas"], group["eps"], *decay, (-1 if group["maximize"] else 1) / divisor
+    library.build_for(torch.float32).call("adam", False, *table.buffer_info()[:1], len(entries), *map(float, settings))
 
 
 def _direct(entries: list[Entry], group: Mapping[str, Any], divisor: float) -> None:
