@@ -34,14 +34,20 @@ FS_INLINE Vec root(Vec v) {
 
 template <class T>
 void update(const Arguments& a, const Entry& e, Index start) {
-  const float stride = -a.rate / (1 - std::pow(a.beta1, *e.step)), correction = std::sqrt(1 - std::pow(a.beta2, *e.step));
+  const float stride = -a.rate / (1 - std::pow(a.beta1, *e.step));
+  const float correction = std::sqrt(1 - std::pow(a.beta2, *e.step));
   const float new1 = 1 - a.beta1, new2 = 1 - a.beta2, beta2 = a.beta2, eps = a.eps, factor = a.factor;
   const float kept = 1 - a.rate * a.decoupled_decay, coupled = a.coupled_decay;
   T* weights = static_cast<T*>(e.weights) + start;
   const T* gradient = static_cast<const T*>(e.gradient) + start;
   float *master = e.master + start, *first = e.first + start, *second = e.second + start;
   each_vector(std::min(kTask, e.size - start), [&](auto at) {
-    const Vec before = at.get(master), g = at.get(gradient) * factor + before * coupled;
+    Vec before = at.get(master);
+    // A weight that is not its master rounded has been changed by somebody else, perhaps behind torch's back.
+    if constexpr (sizeof(T) == 2) {
+      before = Vec(round_to_bf16(before) & 0xffff0000u) == at.get(weights) ? before : at.get(weights);
+    }
+    const Vec g = at.get(gradient) * factor + before * coupled;
     const Vec m = at.get(first) + (g - at.get(first)) * new1, v = at.get(second) * beta2 + g * g * new2;
     const volatile Vec decayed = before * kept;  // Rounded by itself, as torch's is, or the two would drift apart.
     const Vec after = decayed + stride * m / (root(v) / correction + eps);

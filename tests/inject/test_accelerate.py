@@ -163,8 +163,10 @@ class Failing(Transition):
 )
 def test_a_host_that_has_changed_is_left_and_reported_even_with_zero_weights(changed, reason):
     (model := Trunk(changed)).eval().transition.fc3.weight.data.zero_()
+    state = torch.get_rng_state()
     with pytest.warns(UserWarning, match=reason):
         fs.accelerate(model)
+    assert torch.equal(torch.get_rng_state(), state)
     assert type(model.transition) is changed and len(fs.inject.report(model).replaced) == 2
 
 
@@ -182,6 +184,24 @@ def test_layers_that_are_alike_are_checked_once_even_with_no_weights_and_no_grad
     with torch.device("meta"), torch.inference_mode(), torch.autocast("cpu"):
         model = fs.accelerate(nn.Sequential(Transition(), Transition(), Transition(8)).bfloat16())
     assert len(checked) == 2 and len(fs.inject.report(model).replaced) == 3
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_scripted_part_and_tf32_are_no_obstacle():
+    model, products = nn.Sequential(torch.jit.script(nn.Dropout()), Transition()), torch.backends.cuda.matmul
+    before, products.fp32_precision = products.fp32_precision, "tf32"
+    try:
+        assert fs.inject.report(fs.accelerate(model)).replaced == {"1": "transition"}
+    finally:
+        products.fp32_precision = before
+
+
+def test_a_long_sum_does_not_overflow_float16():
+    layer = Trunk().triangles[0]
+    layer.p_in.bias.data += 200
+    expected = layer(X, mask := torch.ones(X.shape[:-1]))
+    with torch.autocast("cpu", torch.float16):
+        assert_same(fs.accelerate(layer)(X, mask), expected)
 
 
 def test_a_model_with_nothing_to_replace_gets_a_warning():

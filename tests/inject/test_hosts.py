@@ -53,9 +53,10 @@ def masked(name, seed):
     return data
 
 
-def results(name, module, seed=0, dtype=torch.float32, training=True, chunk=None, inplace=False):
+def results(name, module, seed=0, dtype=torch.float32, training=True, chunk=None, inplace=False, stored=None):
     """With dropout on in training. A gradient that is only rounding noise in float32 is given as zero."""
     block, data = BLOCKS[name], masked(name, seed)
+    data = {key: x.bfloat16().to(stored or x.dtype) for key, x in data.items()}
     leaves = {key: data[key].requires_grad_(training) for key in block.widths}
     module.train(training).zero_grad()
     torch.manual_seed(seed)
@@ -64,7 +65,9 @@ def results(name, module, seed=0, dtype=torch.float32, training=True, chunk=None
     out = {key: x * data[f"{key}_mask"][..., None] for key, x in out.items()}
     if not training:
         return out
-    torch.autograd.backward(list(out.values()), [inputs(block, 2, 5, 19, seed + 99)[key] for key in out])
+    torch.autograd.backward(
+        list(out.values()), [inputs(block, 2, 5, 19, seed + 99)[key].bfloat16().to(x) for key, x in out.items()]
+    )
     gradients = {f"gradient of {key}": x.grad for key, x in (leaves | dict(module.named_parameters())).items()}
     floor = 1e-6 * max(x.abs().max() for x in gradients.values()) * (dtype == torch.float32)
     return {key: x.detach() for key, x in out.items()} | {
@@ -99,9 +102,10 @@ def test_float32_is_the_same(name, switches):
 
 
 @EACH
-def test_bfloat16_is_no_worse(name):
+@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16], ids=str)
+def test_bfloat16_is_no_worse(name, stored):
     theirs, ours = pair_of(name)
-    in_half = partial(results, name, dtype=torch.bfloat16)
+    in_half = partial(results, name, dtype=torch.bfloat16, stored=stored)
     assert_no_worse_than_stock(partial(in_half, ours), partial(in_half, theirs), partial(results, name, theirs))
 
 
@@ -112,6 +116,21 @@ def test_it_can_be_pickled_and_undone(name):
     assert fs.inject.report(loaded) == fs.inject.report(ours)
     assert_close(results(name, loaded, training=False), results(name, ours, training=False), rtol=0, atol=0)
     assert [type(x) for x in fs.restore(loaded).modules()] == [type(x) for x in theirs.modules()]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["Boltz", "Boltz, MSA", "OpenFold 3, Evoformer", "ESMFold"])
+def test_a_block_compiles_as_one_graph(name):
+    theirs, ours = pair_of(name)
+    (compiled := copy.deepcopy(ours)).compile(fullgraph=True, backend="aot_eager")
+    assert_same(results(name, compiled), results(name, theirs))
+
+
+def test_the_attention_of_diffusion_is_reported_as_left():
+    pytest.importorskip("boltz")
+    first, second = (importlib.import_module(f"boltz.model.layers.attention{x}").AttentionPairBias for x in ("", "v2"))
+    model = torch.nn.ModuleList([first(8, 4, 2, initial_norm=False), second(8, 4, 2, compute_pair_bias=False)])
+    assert ["diffusion" in x for x in fs.inject.report(model).left.values()] == [True, True]
 
 
 def test_openfold_3_gets_the_bare_update_when_it_asks_for_cuequivariance():

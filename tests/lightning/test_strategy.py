@@ -4,6 +4,7 @@ import copy
 import pickle
 import subprocess
 import sys
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
 
@@ -128,7 +129,8 @@ class OwnBackward(Classifier):
 class LogsTheNorm(Classifier):
     def on_before_optimizer_step(self, _):
         self.log_dict(grad_norm(self, 2))
-        self.seen.append(dict(self.trainer.callback_metrics))
+        by_hand = sum(x.grad.pow(2).sum() for x in self.parameters())
+        self.seen.append({"by hand": by_hand, **self.trainer.callback_metrics})
 
 
 class OwnClipping(Classifier):
@@ -212,7 +214,7 @@ def any_optimizer_works(folder, name):
     def optimizer(parameters):
         return getattr(torch.optim, name)([x for x in parameters if x.ndim == 2 or name != "Muon"], **settings)
 
-    shards = name not in ("LBFGS", "Adafactor", "Muon")
+    shards = name not in ("LBFGS", "Adafactor", "Muon", "Rprop")
     atol = 5e-3 if name == "Muon" else 1e-5  # It works in bfloat16.
     same_as_plain([{}, {"zero": 3}, TP] if shards else [{}], partial(Classifier, optimizer), atol)
     if shards:
@@ -234,7 +236,44 @@ def what_cannot_work_is_named():
     refused("parameters that the module has not", {}, Classifier(lambda _: torch.optim.SGD(layers().parameters())))
     refused("Evoformer", {"dap": 2}, Classifier())
     with pytest.raises(fs.SettingError, match="different ones"):
-        trainer(TP, use_distributed_sampler=False).fit(Classifier(), DataLoader(points(4, dist.get_rank())))
+        own = trainer(TP, use_distributed_sampler=False, num_sanity_val_steps=1)
+        own.fit(Classifier(), DataLoader(points(4, dist.get_rank())), DataLoader(points(4)))
+
+
+class Failing(Classifier):
+    def on_train_end(self):
+        raise ZeroDivisionError
+
+
+def an_error_loses_no_weights(folder, plan):
+    expected = same_as_plain([])[0].state_dict()
+    with pytest.raises(ZeroDivisionError):
+        (own := trainer(plan)).fit(model := Failing(), loader(own))
+    own.save_checkpoint(folder / "failed.ckpt")
+    assert_close(torch.load(folder / "failed.ckpt")["state_dict"], expected)
+    with pytest.raises(fs.SettingError, match="parallel already"):
+        fs.parallelize(model)
+    own.test(model, loader(own), verbose=False)
+    assert_close(model.state_dict(), expected)
+
+
+class Summarised(Classifier):
+    def configure_model(self):
+        self.build()
+        self.example_input_array = torch.ones(1, 32)
+
+    def on_train_epoch_end(self):
+        with torch.no_grad():
+            self.seen.append(self(self.example_input_array))
+
+
+def other_settings_work():
+    plain, model = same_as_plain([{"zero": 3, "timeout": timedelta(minutes=5)}], Summarised, enable_model_summary=True)
+    assert_close(model.seen, plain.seen)
+    assert "forward" not in vars(model)
+    own = trainer({"initial_scale": 64}, precision=16, gradient_clip_val=-1)  # Lightning takes that for none.
+    own.fit(model := Classifier(), loader(own))
+    assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=1e-3)
 
 
 def test_on_two_ranks(tmp_path):
@@ -253,6 +292,8 @@ def test_on_two_ranks(tmp_path):
         *(partial(an_overflow_stops_all_and_the_scale_is_saved, tmp_path, plan) for plan in ({}, {"zero": 3})),
         partial(formerly_refused_settings_work, PLANS),
         other_precisions_and_loops_work,
+        other_settings_work,
+        *(partial(an_error_loses_no_weights, tmp_path, plan) for plan in ({"zero": 3}, TP)),
         *(partial(any_optimizer_works, tmp_path, name) for name in ("RMSprop", "LBFGS")),
         what_cannot_work_is_named,
     )

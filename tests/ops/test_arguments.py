@@ -7,6 +7,8 @@ import torch
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._pytree import tree_map_only
 
+import foldspeed as fs
+from foldspeed.nn.base import randomise
 from foldspeed.ops import Affine, AttentionWeights, Ops, Residual, TransitionWeights, TriangleWeights
 from foldspeed.ops.cases import OPS, Case, Shape
 from tests.support.devices import TRITON
@@ -98,3 +100,21 @@ def test_one_gate_of_three_can_be_left_out(backend, side):
         out = Ops(name).triangle_multiplication(x, None, weights)
         found.append((out, torch.autograd.grad(out.square().sum(), x)))
     torch.testing.assert_close(*found, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("backend", ["native", "tiled"])
+def test_a_batch_is_updated_in_place(backend):
+    layer, x = fs.accelerate(randomise(fs.nn.Transition(8, 2)), backend), torch.randn(3, 2, 4, 5, 8).transpose(0, 1)
+    scale = torch.rand(2, 3, 1, 5, 8)
+    with torch.no_grad():
+        expected = x + scale * layer(x)
+        assert layer(x, Residual(x, scale, inplace=True)).data_ptr() == x.data_ptr()
+    torch.testing.assert_close(x, expected)
+
+
+@pytest.mark.parametrize("backend", ["tiled", "reference"])
+def test_the_outer_product_of_a_deep_alignment_does_not_overflow_float16(backend):
+    a, count, output = 5 + torch.randn(3, 2, 5000), torch.full((3, 3), 5000.0), Affine(torch.rand(4, 4), torch.rand(4))
+    expected = Ops("reference").outer_product_mean(a, a, count, output)
+    with torch.autocast("cpu", torch.float16):
+        torch.testing.assert_close(Ops(backend).outer_product_mean(a, a, count, output), expected, rtol=2e-3, atol=0)

@@ -172,6 +172,25 @@ def test_weights_that_are_loaded_later_are_not_overwritten_by_the_master():
     assert not torch.equal(fine[2:], x[2:].float())
 
 
+@pytest.mark.parametrize("_kernel", ["our kernel"], indirect=True)
+def test_our_kernel_sees_a_change_through_data():
+    steps(optimizer := fs.CPUAdam(own := parameters(torch.bfloat16, shapes=[(37,)]), lr=1e-5), [0])
+    own[0].data.clamp_(-0.5, 0.5)
+    steps(optimizer, [3])
+    assert own[0].abs().max() == 0.5
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_a_step_whose_norm_is_not_finite_is_skipped(bad):
+    optimizer = fs.HybridAdam(own := parameters(), max_grad_norm=torch.inf)
+    with pytest.warns(RuntimeWarning, match="skipped"):
+        steps(optimizer, [0], before=lambda: own[2].grad.fill_(bad))
+    assert_near(own, parameters(), atol=0)
+    assert optimizer.has_skipped and not optimizer.state
+    steps(optimizer, [1])
+    assert not optimizer.has_skipped and not torch.equal(own[2], parameters()[2])
+
+
 def test_state_stays_on_the_device_up_to_the_budget():
     own = [torch.empty(n, device="meta", dtype=dtype) for n, dtype in ((10, torch.half), (99, torch.float), (10, None))]
     for optimizer, kinds in (

@@ -54,6 +54,15 @@ def test_clipping_by_value_does_not_hide_an_overflow():
     assert not scaler.step(optimizer) and x.tolist() == [1, 1]
 
 
+def test_a_step_that_the_caller_leaves_out_is_forgotten():
+    optimizer, scaler = torch.optim.SGD([x := nn.Parameter(torch.ones(()))]), fs.LossScaler(8)
+    for gradient in (torch.inf, 12.0):
+        x.grad = torch.tensor(gradient)
+        scaler.unscale_(optimizer)
+        scaler.update()
+    assert (scaler.get_scale(), x.grad) == (4, 3)
+
+
 def an_overflow_on_one_rank_stops_all(kind, **plan):
     model, scaler = fs.parallelize(Awkward(0), **plan), fs.LossScaler(32)
     optimizer, before = kind(model.parameters(), lr=0.1), fs.full_state_dict(model)

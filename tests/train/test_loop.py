@@ -191,21 +191,23 @@ def test_a_step_that_cannot_fit_is_refused_before_anything_is_saved(data, tmp_pa
 
 
 def test_float16_skips_overflows_and_resumes_with_its_scale(data, tmp_path, caplog):
-    settings = {"preset": CONFIG, "precision": "fp16", "device": "cpu", "initial_scale": 2**20}
+    settings = {"preset": CONFIG, "precision": "fp16", "device": "cpu", "loss_scaling": {"initial_scale": 2**20}}
     with caplog.at_level(logging.INFO, "foldspeed"):
         fs.train(data, tmp_path / "whole", steps=12, **settings)
     lines = metrics(tmp_path / "whole")
     for line, following in itertools.pairwise(lines):
         assert following["loss_scale"] == line["loss_scale"] / (2 if line["grad_norm"] is None else 1)
     assert lines[0]["grad_norm"] is None and lines[-1]["grad_norm"] and "The loss scale is now 524288" in caplog.text
-    for steps in (2, 12):
-        fs.train(data, tmp_path / "broken", steps=steps, **settings)
+    fs.train(data, tmp_path / "broken", steps=2, **settings)
+    fs.train(data, tmp_path / "broken", steps=12)
     assert outcome(tmp_path / "broken") == outcome(tmp_path / "whole")
     with pytest.raises(fs.SettingError, match="Only fp16"):
         fs.train(data, tmp_path / "other", steps=1, **settings | {"precision": "fp32"})
 
 
 def test_a_scaled_step_in_float16_is_near_the_one_in_float32():
-    batch = example(CONFIG)
-    half, full = (Trainer(randomise(fs.AlphaFold(CONFIG)), x, 64).step([batch], 1) for x in (torch.half, torch.float))
+    batch, scaling = example(CONFIG), {"initial_scale": 64}
+    half, full = (
+        Trainer(randomise(fs.AlphaFold(CONFIG)), x, scaling).step([batch], 1) for x in (torch.half, torch.float)
+    )
     assert half.pop("loss_scale") == 64 and half == pytest.approx(full, rel=0.05)

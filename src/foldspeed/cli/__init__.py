@@ -77,6 +77,11 @@ def train(
     dap: Annotated[int, typer.Option(help="So many devices share each example, for longer crops.")] = 1,
     zero: Annotated[int, typer.Option(help="1, 2 or 3 shards the weights and the optimizer over the devices.")] = 0,
     initial_scale: Annotated[float | None, typer.Option(help="The first scale of the loss in fp16: 1024.")] = None,
+    scale_growth_interval: Annotated[
+        int | None, typer.Option(help="Steps with no overflow that double it: 1000.")
+    ] = None,
+    scale_backoff: Annotated[float | None, typer.Option(help="What an overflow multiplies it by: 0.5.")] = None,
+    scale_hysteresis: Annotated[int | None, typer.Option(help="The overflows that it takes to lower it: 1.")] = None,
 ) -> None:
     """Train or fine-tune a model. Run it again on the same OUT to resume."""
     spare_page_faults()
@@ -86,6 +91,8 @@ def train(
         def on_step(record: dict[str, Any]) -> None:
             bar.show(record["step"], steps, f"loss {record['loss']:.3f}")
 
+        scaling = {"initial_scale": initial_scale, "growth_interval": scale_growth_interval}
+        scaling |= {"backoff_factor": scale_backoff, "hysteresis": scale_hysteresis}
         path = foldspeed.train(
             data,
             out,
@@ -100,7 +107,7 @@ def train(
             devices=devices,
             dap=dap,
             zero=zero,
-            initial_scale=initial_scale,
+            loss_scaling={name: x for name, x in scaling.items() if x is not None},
             on_step=on_step,
         )
     if is_first:

@@ -109,7 +109,8 @@ def _compare(twin: nn.Module, parts: Parts, inputs: dict[str, Any], device: torc
             cotangent = _noise(out.shape, device, torch.Generator().manual_seed(1))
             gradients = torch.autograd.grad(out, leaves, cotangent, materialize_grads=True)
             results["its gradient"] = torch.cat([x.flatten() for x in gradients])
-    limit = _LIMIT if torch.get_float32_matmul_precision() == "highest" else _LIMIT_IN_TF32
+    library: Any = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
+    limit = _LIMIT_IN_TF32 if library.matmul.fp32_precision in ("tf32", "bf16") else _LIMIT
     for name, error in relative_errors(sides[1], sides[0]).items():
         if not error <= limit * (_FOR_GRADIENTS if name == "its gradient" else 1):
             return f"{name} is off by {error:.1e}"

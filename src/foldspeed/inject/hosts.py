@@ -50,6 +50,11 @@ def _triangle_multiplication(operands: dict[str, str]) -> Rule:
     )
 
 
+def _of_diffusion(parts: dict[str, str], argument: str) -> Rule:
+    obstacle = "it is the diffusion module's attention, whose bias is cached or local"
+    return Rule(kinds.BIASED_ATTENTION, parts, {"known by": argument}, obstacle=obstacle)
+
+
 _RELU = {"norm": "layer_norm", "expand": "linear_1", "contract": "linear_2"}
 OPENFOLD = {
     "triangle attention": _triangle_attention("linear"),
@@ -103,6 +108,8 @@ OPENFOLD_3 = {
         {"norm": "layer_norm_a", "pair_norm": "layer_norm_z", "bias": "linear_z"} | _heads("mha.linear_"),
         {"single": "a", "pair": "z", "mask": "mask"},
     ),
+    "diffusion": _of_diffusion({"norm": "layer_norm_a"} | _heads("mha.linear_"), "s"),
+    "local diffusion": _of_diffusion({"norm": "layer_norm_a_q"} | _heads("mha.linear_"), "s"),
 }
 
 ESMFOLD = {
@@ -153,8 +160,11 @@ ESMFOLD_2 = {
         {"msa": "msa_states", "pair": "pair_states", "mask": "pair_attention_mask"},
         {"is_turned": True},
     ),
+    "diffusion": _of_diffusion({"query": "q_proj", "gate": "gate_proj", "output": "o_proj"}, "attention_bias"),
 }
 
+_BIASED = {"pair_norm": "proj_z.0", "bias": "proj_z.1"} | _heads("proj_")
+_CALL = {"single": "s", "pair": "z", "mask": "mask", "copies": "multiplicity"}
 BOLTZ = {
     # Only their code tells the two apart.
     **{
@@ -183,14 +193,9 @@ BOLTZ = {
         {"msa": "m", "pair": "z", "mask": "mask"},
         {"inf": lambda layer: layer.inf},
     ),
-    **{
-        name: Rule(
-            kinds.BIASED_ATTENTION,
-            {"norm": "norm_s?", "pair_norm": "proj_z.0", "bias": "proj_z.1"} | _heads("proj_"),
-            {"single": "s", "pair": "z", "mask": "mask", "copies": "multiplicity"} | keys,
-        )
-        for name, keys in (("attention", {"keys": "k_in"}), ("version 1's attention", {}))
-    },
+    "attention": Rule(kinds.BIASED_ATTENTION, _BIASED, _CALL | {"keys": "k_in"}),
+    "version 1's attention": Rule(kinds.BIASED_ATTENTION, _BIASED | {"norm": "norm_s"}, _CALL),
+    "diffusion": _of_diffusion(_heads("proj_"), "multiplicity"),
 }
 
 PROTENIX = {

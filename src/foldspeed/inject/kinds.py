@@ -19,6 +19,7 @@ from foldspeed.ops import (
     rows_per_tile,
 )
 from foldspeed.ops.arguments import turned
+from foldspeed.ops.precision import compute_dtype
 from foldspeed.ops.reference import MASKED
 
 _B, _S, _N = 2, 3, 5  # The batch, the sequences and the residues of a check.
@@ -32,12 +33,10 @@ def _attention_weights(p: Parts) -> AttentionWeights:
     return AttentionWeights(p["norm"], p["query"], p["key"], p["value"], p.get("gate"), p["output"])
 
 
-def _normed(p: Parts, x: Tensor) -> Tensor:
-    weight, bias = p["norm"]
+def _normed(x: Tensor, layer: Affine, eps: float) -> Tensor:
+    weight, bias = layer
     wide = torch.promote_types(x.dtype, torch.float32)
-    return F.layer_norm(x.to(wide), weight.shape, weight.to(wide), None if bias is None else bias.to(wide), p.eps()).to(
-        x
-    )
+    return F.layer_norm(x.to(wide), weight.shape, weight.to(wide), None if bias is None else bias.to(wide), eps).to(x)
 
 
 def _linear(x: Tensor, layer: Affine) -> Tensor:
@@ -70,7 +69,12 @@ def _triangle_multiplication(p: Parts, pair: Tensor, mask: Tensor | None, outgoi
         (pair, mask), left, right = turned(pair, mask), right, left
     weights = TriangleWeights(p["norm"], *left, *right, p["product_norm"], p["output"], p["gate"])
     residual = Residual(pair, inplace=True) if adds else None
-    out = p.ops.triangle_multiplication(pair, mask, weights, residual=residual, eps=p.eps())
+    if compute_dtype(pair) == torch.float16:  # The sum over a long chain can overflow, so the hosts widen it too.
+        with torch.autocast(pair.device.type, enabled=False):
+            out = p.ops.triangle_multiplication(pair.float(), mask, weights, eps=p.eps()).to(pair.dtype)
+        out = pair + out if adds else out
+    else:
+        out = p.ops.triangle_multiplication(pair, mask, weights, residual=residual, eps=p.eps())
     if adds and not out.requires_grad:  # OpenFold's template stack reads the input again, and not the result.
         out = pair.copy_(out)
     return out if outgoing else out.transpose(-3, -2)
@@ -122,13 +126,14 @@ def _pair_weighted_averaging(
         scores = scores - inf * off if inf else scores.masked_fill(off != 0, MASKED)
     weights, columns = scores.softmax(-1).to(msa.dtype), msa if is_turned else msa.transpose(-3, -2)
     heads, n = weights.shape[-3:-1]
+    norm, value, gate, output, eps = p["norm"], p["value"], p["gate"], p["output"], p.eps()  # Not again in backward.
 
     def band(x: Tensor, weights: Tensor) -> Tensor:
-        x = _normed(p, x)
-        values = _linear(x, p["value"]).unflatten(-1, (heads, -1)).movedim(-2, -4)
+        x = _normed(x, norm, eps)
+        values = _linear(x, value).unflatten(-1, (heads, -1)).movedim(-2, -4)
         averaged = (weights @ values.flatten(-2)).unflatten(-1, values.shape[-2:]).movedim(-4, -2)
-        gated = _linear(x, p["gate"]).sigmoid().unflatten(-1, (heads, -1)) * averaged
-        out = _linear(gated.flatten(-2), p["output"])
+        gated = _linear(x, gate).sigmoid().unflatten(-1, (heads, -1)) * averaged
+        out = _linear(gated.flatten(-2), output)
         return out if is_turned else out.transpose(-3, -2)
 
     step = max(16, rows_per_tile(columns.shape[:-3].numel() * n * p.width("output"), msa.device))
@@ -142,7 +147,7 @@ def _attention_with_pair_bias(
     p: Parts, single: Tensor, pair: Tensor, mask: Tensor | None = None, keys: Tensor | None = None, copies: int = 1
 ) -> Tensor:
     """The hosts take this softmax in float32, whatever the rest is in."""
-    bias, x = _bias(p, pair), single if p.get("norm") is None else _normed(p, single)
+    bias, x = _bias(p, pair), single if p.get("norm") is None else _normed(single, p["norm"], p.eps())
     bias = bias if copies == 1 else bias.repeat_interleave(copies, 0)
     keys, wide = x if keys is None else keys, torch.promote_types(x.dtype, torch.float32)
     q, k, v = (

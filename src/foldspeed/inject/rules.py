@@ -66,6 +66,8 @@ class Rule:
 
     def obstacle_in(self, layer: nn.Module) -> str:
         """Why the layer's weights cannot stand for what its children do, or nothing. It is asked at every call."""
+        if self.obstacle:
+            return self.obstacle
         children = [(role, self.child(layer, role)) for role in self.places if role != "dropout"]
         for role, child in children:
             if child is not None and not _is_plain(child, role.endswith("norm")):
@@ -76,7 +78,7 @@ class Rule:
                 return f"its {path} has a hook, which a fused op would not call"
             if any(x is not None for x in part._parameters.values()) and not any(part is x for _, x in children):
                 return f"it has weights that foldspeed does not know{f', in {path}' if path else ''}"
-        return self.obstacle
+        return ""
 
 
 @functools.cache

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch import nn
+from torch.jit import ScriptModule
 
 from foldspeed.inject.checking import disagreement, outline
 from foldspeed.inject.hosts import RULES
@@ -24,6 +25,8 @@ def survey(module: nn.Module) -> Iterator[Found]:
     """The layers whose structure is known. Those that are alike are checked once."""
     checks: dict[Any, str] = {}
     for name, layer in module.named_modules():
+        if isinstance(layer, ScriptModule):
+            continue
         forward = original_of(layer).forward
         if not (fitting := {key: rule for key, rule in RULES.items() if layer._modules and rule.fits(layer, forward)}):
             continue

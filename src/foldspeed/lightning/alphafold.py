@@ -1,5 +1,6 @@
 """AlphaFold's training recipe as a LightningModule."""
 
+import math
 import os
 from collections.abc import Iterator
 from functools import partial
@@ -73,6 +74,10 @@ class _AlphaFoldModule(LightningModule):
 
         if self.data is None:
             raise SettingError("AlphaFoldModule has nothing to learn from. Give it `data`, or give `fit` a loader.")
+        if any(hasattr(x, "get_accumulate_grad_batches") for x in getattr(self.trainer, "callbacks", ())):
+            raise SettingError(
+                "With `data`, the batch size cannot follow a GradientAccumulationScheduler. Give `fit` a loader."
+            )
         dataset = read_training_set(self.data)
         raise_problems(dataset.problems)
         for note in dataset.notes:
@@ -92,7 +97,7 @@ class _AlphaFoldModule(LightningModule):
             recipe.learning_rate,
             (0.9, recipe.adam_beta2),
             recipe.adam_eps,
-            max_grad_norm=recipe.clip_norm if self.trainer.gradient_clip_val is None else None,
+            max_grad_norm=recipe.clip_norm if self.trainer.gradient_clip_val is None else math.inf,
         )
         # As part of the optimizer's state, the average is sharded, offloaded and saved with it.
         for x in self.parameters():
@@ -117,7 +122,7 @@ def _share_of_the_rate(recipe: TrainConfig, steps_done: int) -> float:
 
 
 def _follow(share: float, optimizer: Any, *_: object) -> None:
-    for x, state in optimizer.state.items():
+    for x, state in () if optimizer.has_skipped else optimizer.state.items():
         average = local(state["average"])
         average.lerp_(local(state.get("master", x)).to(average), share)
 

@@ -10,7 +10,7 @@ from foldspeed.optim.scaling import parameters_of
 
 # These read or write whole parameters.
 _CALLBACKS = ("StochasticWeightAveraging", "WeightAveraging", "ModelPruning", "BaseFinetuning")
-_OPTIMIZERS = ("LBFGS", "Adafactor", "Muon", "SparseAdam", "ZeroRedundancyOptimizer")
+_OPTIMIZERS = ("LBFGS", "Adafactor", "Muon", "Rprop", "SparseAdam", "ZeroRedundancyOptimizer")
 
 
 def _among(instance: object, names: Container[str]) -> bool:

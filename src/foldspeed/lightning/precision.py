@@ -84,7 +84,7 @@ class FoldspeedPrecision(Precision):
             self._after_closure(model, optimizer)
             self.scaler.step(optimizer, **settings)
         else:  # Our optimizers then unscale and clip as they update.
-            self.scaler.step(optimizer, trainer.gradient_clip_val or None, **settings)
+            self.scaler.step(optimizer, max(0, trainer.gradient_clip_val or 0) or None, **settings)
         if model.automatic_optimization:  # Otherwise a second optimizer may yet need the scale.
             self.scaler.update()
         return loss

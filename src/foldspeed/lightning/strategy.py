@@ -3,10 +3,12 @@
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from functools import partial
+from functools import partial, update_wrapper
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor, nn
+from torch.distributed.distributed_c10d import _set_pg_timeout
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
 
@@ -119,7 +121,8 @@ class FoldspeedStrategy(DDPStrategy):
     def setup(self, trainer: Any) -> None:
         assert self.accelerator and self.model
         self.accelerator.setup(trainer)
-        self._has_failed, self._is_checked, is_fitting = False, self.tp == 1, trainer.state.fn == "fit"
+        self._may_gather, self._checked, is_fitting = True, set[str](), trainer.state.fn == "fit"
+        self._is_set_up = self._is_in_step = False
         if is_fitting:
             limits.check_trainer(trainer, self.zero, self.tp)
             self.model = self._layer_sync.apply(self.model) if self._layer_sync else self.model
@@ -134,20 +137,40 @@ class FoldspeedStrategy(DDPStrategy):
             find_unused_parameters=self.find_unused_parameters,
         )
         self._own = States(self.parallel)
+        if timeout := self._settings.get("timeout"):
+            for group in self.parallel.groups():
+                _set_pg_timeout(timeout, group)
+        if zero:
+            vars(self.model)["forward"] = update_wrapper(partial(self._forward, self.model.forward), self.model.forward)
+            # FSDP2 reads the versions of tensors, which those of inference mode have not.
+            trainer.validate_loop.inference_mode = trainer.test_loop.inference_mode = False
         if is_fitting:
             self._states = self._own  # The optimizers outlive the run.
             self.setup_optimizers(trainer)
             for optimizer in self.optimizers:
                 limits.check_optimizer(optimizer, self._own.names, self.zero, self.tp, self.precision_plugin.precision)
         self.setup_precision_plugin()
+        self._is_set_up = True
+
+    def connect(self, model: Any) -> None:
+        self._undo()  # After an error it has been left, and now all ranks are here again.
+        super().connect(model)
 
     def on_exception(self, exception: BaseException) -> None:
-        self._has_failed = True
+        """The other ranks may be gone. Then the module keeps its shards, from which all together could still save."""
+        if self.parallel and self.world_size > 1 and (self.zero or self.tp > 1):
+            self._may_gather = isinstance(exception, SettingError) and not self._is_set_up
 
-    def teardown(self) -> None:
+    def _undo(self) -> None:
         if parallel := self.parallel:
             self.parallel = None
-            parallel.undo(gather=not self._has_failed)
+            if getattr(getattr(parallel.module.steps.forward, "func", None), "__self__", None) is self:
+                del parallel.module.steps.forward
+            parallel.undo()
+
+    def teardown(self) -> None:
+        if self.parallel and self._may_gather:
+            self._undo()
         # Lightning would move the optimizers' state to the host, which ZeRO's tensors do not survive.
         optimizers, self._optimizers = self._optimizers, [] if self.zero else self._optimizers
         super().teardown()
@@ -156,14 +179,29 @@ class FoldspeedStrategy(DDPStrategy):
     def _step(self, name: str, *args: Any, **kwargs: Any) -> Any:
         assert self.parallel
         step = partial(getattr(self.lightning_module, f"{name}_step"), *args, **kwargs)
-        if not self._is_checked:
+        if self.tp > 1 and name not in self._checked:
+            self._checked.add(name)
             self._check_batch(args[:1])
         with self.precision_plugin.forward_context():
-            return step() if name == "training" and self._is_manual() else self.parallel(step)
+            return step() if name == "training" and self._is_manual() else self._through_parallel(step)
+
+    def _through_parallel(self, function: Callable[[], Any]) -> Any:
+        assert self.parallel
+        self._is_in_step = True
+        try:
+            return self.parallel(function)
+        finally:
+            self._is_in_step = False
+
+    def _forward(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Hooks and the model summary call the module outside its steps, where ZeRO has not gathered its weights."""
+        call = partial(forward, *args, **kwargs)
+        is_recomputed = torch._C._current_graph_task_id() != -1
+        return call() if self._is_in_step or is_recomputed else self._through_parallel(call)
 
     def _check_batch(self, batch: Any) -> None:
         assert self.parallel
-        tensors, self._is_checked = [x for x in tree_leaves(batch) if isinstance(x, Tensor)], True
+        tensors = [x for x in tree_leaves(batch) if isinstance(x, Tensor)]
         if tensors and not GroupShards(self.parallel.mesh.get_group("tp")).all_have(tensors):
             raise SettingError(
                 f"The ranks that share a batch under tp={self.tp} were given different ones. Choose examples, and "

@@ -1,5 +1,6 @@
 """The ops as layers call them: each checks its arguments, settles the precision and hands over to a backend."""
 
+import math
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -27,6 +28,7 @@ from foldspeed.ops.precision import compute_dtype
 from foldspeed.ops.shards import WHOLE, Shards
 from foldspeed.ops.triton import cards
 
+_MOST_SUMMED_IN_FLOAT16 = 64
 _MODULES = {
     "native": Fused("native", tuple(library.DTYPES)),
     "triton": Fused("triton", cards.DTYPES),
@@ -179,6 +181,11 @@ class Ops:
         residual = _checked(residual, (*a.shape[:-2], b.shape[-3]), a, b)
         divisor = count.detach().to(torch.promote_types(dtype, torch.float32)) + eps
         divisor = _fit(divisor, (*a.shape[:-2], b.shape[-3]), "count")
+        if dtype == torch.float16 and a.shape[-1] > _MOST_SUMMED_IN_FLOAT16:
+            # Powers of two, which round nothing, make the sum about a mean.
+            root = 2.0 ** (math.log2(a.shape[-1]) // 2)
+            a, b, divisor = a / root, b / root, divisor / root**2
+            output = output if output.bias is None else Affine(output.weight, output.bias / root**2)
         return module.outer_product_mean(a, b, divisor, output, residual, dtype)
 
     def transition(

@@ -1,5 +1,6 @@
 """Adam whose float32 state lives where there is room for it."""
 
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -22,7 +23,8 @@ class HybridAdam(torch.optim.Optimizer):
     The moments are float32, and so is a master copy of the weights where they have 16 bits or are on another device.
     The state of the first parameters stays on their GPU, up to `device_budget` bytes, by default half of what is free
     when it is first needed. The rest is kept and updated on the host. `max_grad_norm` clips the gradients of all groups
-    and all ranks by their joint norm, within the update.
+    and all ranks by their joint norm, within the update. If that is not finite, the step is skipped with a warning, and
+    `has_skipped` is true until the next.
     """
 
     def __init__(
@@ -52,6 +54,7 @@ class HybridAdam(torch.optim.Optimizer):
         super().__init__(params, defaults | {"maximize": maximize, "decoupled_weight_decay": adamw_mode})
 
     def _forget(self) -> None:
+        self.has_skipped = False
         self._homes: dict[Tensor, tuple[torch.device, torch.device]] = {}  # Of the parameter, and of its state.
         self._room: dict[torch.device, float] = {}
         self._seen: dict[Tensor, tuple[tuple[Any, ...], Entry]] = {}
@@ -85,6 +88,10 @@ class HybridAdam(torch.optim.Optimizer):
             groups = [[x for x in group["params"] if x.grad is not None] for group in self.param_groups]
             if self.max_grad_norm is not None:
                 norm = gradient_norm(x for each in groups for x in each) / divisor
+                self.has_skipped = not norm.isfinite()
+                if self.has_skipped:
+                    warnings.warn("A gradient is not finite, so the step is skipped.", RuntimeWarning, stacklevel=2)
+                    return loss
                 divisor = float(divisor / clipping_factor(norm, self.max_grad_norm))
             entries = [[self._entry(x, y) for x in each] for each, y in zip(groups, self.param_groups, strict=True)]
             for group, own, parameters in zip(self.param_groups, entries, groups, strict=True):

@@ -86,7 +86,8 @@ class LossScaler:
 
     def update(self, overflowed: bool | None = None) -> None:
         """Adjust the scale by the steps since the last call, or by what a caller who takes its own steps says."""
-        outcomes, self._outcomes = self._outcomes if overflowed is None else [overflowed], []
+        outcomes = [*self._outcomes, *self._unscaled.values()] if overflowed is None else [overflowed]
+        self._outcomes, self._unscaled = [], {}
         if any(outcomes):
             self._clean_steps, self._overflows = 0, self._overflows + 1
             if self._overflows >= self.hysteresis:

@@ -38,7 +38,7 @@ class Border:
     """
 
     def __init__(self, trunk: nn.Module, shards: GroupShards) -> None:
-        self.shards, self.signature, self.is_checked = shards, inspect.signature(trunk.forward), False
+        self.shards, self.signature, self.checked = shards, inspect.signature(trunk.forward), set[bool]()
         shard_layers(trunk, shards)
         trunk.register_forward_pre_hook(self._before, with_kwargs=True)
         trunk.register_forward_hook(self._after, with_kwargs=True)
@@ -49,7 +49,7 @@ class Border:
         if "batch" in given:
             data, key = dict(given["batch"]), "dropout_seed"
             given["batch"] = data
-        self._check_once(data)
+        self._check_once(data, trunk.training)
         if trunk.training and data.get(key) is None:
             data[key] = new_seed(next(x.device for x in data.values() if isinstance(x, Tensor)))
             dist.broadcast(data[key], group=self.shards.group, group_src=0)
@@ -70,13 +70,13 @@ class Border:
             return gather(out, -3, out.shape[-2])
         return gather(out[0], -3, given["msa_mask"].shape[-2]), gather(out[1], -3, out[1].shape[-2])
 
-    def _check_once(self, data: dict[str, Any]) -> None:
-        """A sampler that gives each rank an example of its own would go unnoticed. Once, as it waits for the device."""
-        if self.is_checked:
+    def _check_once(self, data: dict[str, Any], is_training: bool) -> None:
+        """A sampler that gives each rank an example of its own would go unnoticed. Once, as it waits for the GPU."""
+        if is_training in self.checked:
             return
         if not self.shards.all_have([x for _, x in sorted(data.items()) if isinstance(x, Tensor)]):
             raise SettingError(
                 f"The {self.shards.size} ranks that share an example under dap were given different ones. Choose "
                 "examples by the parallel model's `data_rank` and `data_size`, not by the rank."
             )
-        self.is_checked = True
+        self.checked.add(is_training)

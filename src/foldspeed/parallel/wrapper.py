@@ -65,7 +65,10 @@ def parallelize(
     whole tensors, and after `backward` the gradients are the mean over examples. If torch.distributed has not been
     started, this starts it from the variables of torchrun or SLURM.
     """
-    if any(isinstance(x, Parallel | DistributedDataParallel) or hasattr(x, "reshard") for x in model.modules()):
+    is_wrapped = any(
+        isinstance(x, Parallel | DistributedDataParallel) or hasattr(x, "reshard") for x in model.modules()
+    )
+    if is_wrapped or any(hasattr(x, "chunked_over") for x in model.parameters()):
         raise SettingError("This module is parallel already. Give the plain one, and the whole plan in one call.")
     devices = {x.device for x in model.parameters()}
     if len(devices) != 1 or (device := next(iter(devices))).type == "meta":
@@ -156,16 +159,15 @@ class Parallel(nn.Module):
             self._trained = [(x, x.requires_grad) for x, _ in self._trained]
             self._start_reducing()
 
-    def undo(self, gather: bool = True) -> nn.Module:
+    def undo(self) -> nn.Module:
         """-> the plain module, with the parameters that it had at first and the weights that it has now.
 
-        Every rank calls it. After an error, when the others may be gone, `gather=False` asks nothing of them, and
-        leaves what they shared incomplete.
+        Every rank calls it.
         """
         self.settle()
         shared = [(name, x) for name, x in self.module.named_parameters() if is_sharded(x) or name in self._splits]
         self._reducer.clear()
-        self._plain.restore({name: self.whole(name, x).to(self.rank_device) for name, x in shared if gather})
+        self._plain.restore({name: self.whole(name, x).to(self.rank_device) for name, x in shared})
         self._zero = None
         return self.module
 
@@ -185,6 +187,9 @@ class Parallel(nn.Module):
         elif self.module.training:
             _broadcast(self.module.buffers(), self._replicas.group)
         return out
+
+    def groups(self) -> list[Any]:
+        return [*self.mesh.get_all_groups(), self._replicas.group]
 
     def no_sync(self) -> AbstractContextManager[Any]:
         """For the forward and backward of all but the last example of a step, whose backward then reduces for all."""

@@ -3,7 +3,7 @@
 import json
 import math
 import shutil
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +30,7 @@ class Run:
     weights: str | None = None
     precision: str = "auto"
     backend: str = "auto"
+    loss_scaling: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -24,13 +24,12 @@ from foldspeed.inject import accelerate
 from foldspeed.memory import available
 from foldspeed.model import AlphaFold, Footprint
 from foldspeed.ops import Choice, choose, device_for, dtype_for
-from foldspeed.optim import LossScaler
 from foldspeed.parallel.launch import Rank, count_ranks, launch
 from foldspeed.parallel.world import World
 from foldspeed.parallel.wrapper import check_plan, parallelize
 from foldspeed.train.batches import examples_of, feed
 from foldspeed.train.folder import Run, RunFolder, Saved
-from foldspeed.train.trainer import INITIAL_SCALE, Trainer
+from foldspeed.train.trainer import Trainer, scaler_for
 from foldspeed.weights import find_weights
 
 if TYPE_CHECKING:
@@ -57,7 +56,7 @@ def train(
     devices: int | None = None,
     dap: int = 1,
     zero: int = 0,
-    initial_scale: float | None = None,
+    loss_scaling: Mapping[str, Any] | None = None,
     on_step: Callable[[dict[str, Any]], None] | None = None,
 ) -> Path:
     """Train on a folder of structures and alignments up to step `steps`, and return the path of the averaged weights.
@@ -67,23 +66,23 @@ def train(
     is 1; and the precision and backend are "auto". `on_step` is given each line of `out/metrics.jsonl`.
 
     `devices` is the number of ranks, by default `dap`; `dap` and `zero` are as in `parallelize`. These and `device`
-    change only the rounding, and may differ each time that a run goes on. In fp16 the loss is scaled, at first by
-    `initial_scale`; a run that goes on has the scale that it saved.
+    change only the rounding, and may differ each time that a run goes on. `loss_scaling` has `LossScaler`'s arguments,
+    for fp16; a run that goes on has the scale that it saved.
     """
     for name, value, least in (("steps", steps, 0), ("seed", seed, 0), ("batch size", batch_size, 1)):
         if value is not None and not least <= value < 2**63:
             raise SettingError(f"The {name} cannot be {value}. Give a whole number from {least} to 2**63 - 1.")
     config = named_preset(preset) if isinstance(preset, str) else preset
     place, *_ = _arithmetic(precision or "auto", backend or "auto", device)
-    LossScaler(INITIAL_SCALE if initial_scale is None else initial_scale)  # It refuses a bad one.
+    scaler_for(loss_scaling)  # It refuses bad ones.
     count = count_ranks(max(1, dap) if devices is None else devices)
     groups = check_plan(count, dap, zero=zero)
     if batch_size is not None or not Path(out).exists():
         _check_batch(batch_size or 1, groups, dap)
-    settings = {"seed": seed, "batch_size": batch_size, "precision": precision, "backend": backend}
+    settings: dict[str, Any] = {"seed": seed, "batch_size": batch_size, "precision": precision, "backend": backend}
+    settings |= {"loss_scaling": dict(loss_scaling)} if loss_scaling else {}
     start = None if weights is None else find_weights(weights)
-    job = partial(_train, data, Path(out), config, steps, start, settings, dap, zero, initial_scale)
-    return launch(job, count, place, on_step)
+    return launch(partial(_train, data, Path(out), config, steps, start, settings, dap, zero), count, place, on_step)
 
 
 def _check_batch(size: int, groups: int, dap: int) -> None:
@@ -104,7 +103,6 @@ def _train(
     settings: dict[str, Any],
     dap: int,
     zero: int,
-    initial_scale: float | None,
     rank: Rank,
 ) -> Path:
     from foldspeed.data import read_training_set  # Here, so that `Trainer` can be had without gemmi.
@@ -127,16 +125,17 @@ def _train(
             cure = f"start a new one in another folder, with --weights {folder.weights} to build on it"
             raise InputError(saved.path, f"This run began with {changes}. Resume it as it was, or {cure}.")
         saved = None if changes else saved
-        run = replace(saved.run if saved else Run(), **given)
+        run = replace(earlier := saved.run if saved else Run(), **given)
+        run = replace(run, loss_scaling=earlier.loss_scaling | run.loss_scaling)
         _check_batch(run.batch_size, world.size // dap, dap)
         place, dtype, choice = _arithmetic(run.precision, run.backend, str(rank.device))
-        if initial_scale and dtype != torch.float16:
-            raise SettingError("Only fp16 scales the loss. Give --precision fp16, or leave out --initial-scale.")
+        if "loss_scaling" in given and dtype != torch.float16:
+            raise SettingError("Only fp16 scales the loss. Give --precision fp16, or leave out the scale's settings.")
 
         model = _empty_model(saved.config, place) if saved else _first_model(config, start, run.seed).to(place)
         count, model = sum(x.numel() for x in model.parameters()), accelerate(model, run.backend)
         spread = parallelize(model, dap, zero=zero, find_unused_parameters=False) if world.size > 1 else model
-        trainer = Trainer(spread, dtype, initial_scale or INITIAL_SCALE)
+        trainer = Trainer(spread, dtype, run.loss_scaling)
         if saved:
             folder.resume(saved, trainer)
             before = f" Until now it had precision {saved.run.precision} and backend {saved.run.backend}."
@@ -236,13 +235,9 @@ def _run(
                     "size makes no difference."
                 ) from error
             bad = [name for name, value in metrics.items() if not math.isfinite(value)]
-            if (
-                bad == ["grad_norm"]
-                and trainer.scaler
-                and (lower := trainer.scaler.get_scale()) < metrics["loss_scale"]
-            ):
-                log.info(f"Step {trainer.steps} overflowed fp16 and is skipped. The loss scale is now {lower:g}.")
-                bad = []
+            if bad == ["grad_norm"] and trainer.scaler and metrics["loss_scale"] > trainer.scaler.min_scale:
+                scale, bad = trainer.scaler.get_scale(), []
+                log.info(f"Step {trainer.steps} overflowed fp16 and is skipped. The loss scale is now {scale:g}.")
             skipped = skipped + 1 if bad else 0
             if bad:
                 log.warning(f"Step {trainer.steps} is skipped. Not finite for {', '.join(names)}: {', '.join(bad)}.")

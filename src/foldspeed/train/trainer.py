@@ -1,9 +1,9 @@
 """One step of AlphaFold's recipe (Supplementary Methods 1.11), and the state that carries over to the next."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -19,7 +19,7 @@ from foldspeed.parallel.parts import clip_gradients, is_sharded, local
 from foldspeed.parallel.store import Piece
 from foldspeed.parallel.wrapper import unwrapped
 
-INITIAL_SCALE = 2.0**10  # A long chain's loss is multiplied by 20 already, and a skipped step is dear.
+_INITIAL_SCALE = 2.0**10  # A long chain's loss is multiplied by 20 already, and a skipped step is dear.
 _MOMENTS = ("step", "exp_avg", "exp_avg_sq")
 
 
@@ -28,6 +28,10 @@ def learning_rate(config: TrainConfig, step: int) -> float:
     warm = min(1.0, step / max(1, config.warmup_steps))
     decayed = min(1.0, max(0, step - config.decay_start) / max(1, config.decay_steps))
     return config.learning_rate * warm * (1 - decayed * (1 - config.decay_to))
+
+
+def scaler_for(scaling: Mapping[str, Any] | None) -> LossScaler:
+    return LossScaler(**{"initial_scale": _INITIAL_SCALE, **(scaling or {})})
 
 
 def weighted(loss: Tensor, batch: Batch) -> Tensor:
@@ -39,13 +43,13 @@ class Trainer:
     """A model, its optimizer, and the moving average of its weights, which starts from those that it has now.
 
     Given a parallel model, every rank calls each method, and holds Adam's state and the average for its own shards.
-    In float16 the loss is scaled, from `initial_scale`.
+    In float16 the loss is scaled, and `scaling` has `LossScaler`'s arguments.
     """
 
     def __init__(
-        self, model: AlphaFold | Parallel, dtype: torch.dtype = torch.float32, initial_scale: float = INITIAL_SCALE
+        self, model: AlphaFold | Parallel, dtype: torch.dtype = torch.float32, scaling: Mapping[str, Any] | None = None
     ) -> None:
-        self.scaler = LossScaler(initial_scale) if dtype == torch.float16 else None
+        self.scaler = scaler_for(scaling) if dtype == torch.float16 else None
         self.parallel = model if isinstance(model, Parallel) else None
         self.model, self.dtype = cast(AlphaFold, unwrapped(model.train())), dtype
         self.loss, self.recipe = AlphaFoldLoss(self.model.config), self.model.config.train
