@@ -163,9 +163,9 @@ class FoldspeedStrategy(DDPStrategy):
 
     def _undo(self) -> None:
         if parallel := self.parallel:
-            self.parallel = None
-            if getattr(getattr(parallel.module.steps.forward, "func", None), "__self__", None) is self:
-                del parallel.module.steps.forward
+            self.parallel, own = None, vars(parallel.module.steps)
+            if getattr(own.get("forward"), "func", None) == self._forward:
+                del own["forward"]
             parallel.undo()
 
     def teardown(self) -> None:

@@ -97,8 +97,8 @@ class HybridAdam(torch.optim.Optimizer):
             for group, own, parameters in zip(self.param_groups, entries, groups, strict=True):
                 update(own, group, divisor)
                 torch.autograd.graph.increment_version(parameters)
-                for x, (weights, _, *rest) in zip(parameters, own, strict=True):  # The gradient must not be kept.
-                    self._seen[x] = self._marks(x), Entry(weights, weights, *rest)
+                for x, entry in zip(parameters, own, strict=True):  # The gradient must not be kept.
+                    self._seen[x] = self._marks(x), Entry(entry.weights, entry.weights, *entry[2:])
         return loss
 
     def _marks(self, x: Tensor) -> tuple[Any, ...]:
