@@ -94,7 +94,7 @@ def run_case(case: Mapping[str, np.ndarray], model: fs.AlphaFold) -> dict[str, n
         out = model.eval()(batch)
     for hook in hooks:
         hook.remove()
-    found |= {f"out/{key}": out[key] for key in OUTPUTS}
+    found |= {f"out/{key}": out[key] for key in (*OUTPUTS, "iptm") if key in out}
     found |= {f"inter/{key}": out[key] for key in ("masked_msa_logits", "resolved_logits")}
     if labelled:
         total, terms = fs.AlphaFoldLoss(model.config)(out, batch)

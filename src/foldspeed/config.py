@@ -72,6 +72,7 @@ class FeatureConfig:
     extra_rows: int = 1024
     templates: int = 4
     recycles: int = 3  # Prediction takes them all; training draws a number from 0 to this.
+    tolerance: float = 0.0  # Å. Prediction stops recycling once Cα distances change by less.
     mask_rate: float = 0.15
     clamp_rate: float = 0.9  # The share of training steps whose backbone FAPE is clamped.
     block_deletion: bool = True  # Training only.
@@ -112,6 +113,7 @@ class Config:
     """All that defines a model and how it is trained. `templates` is None in a model that reads none."""
 
     name: str = "initial_training"
+    multimer: bool = False
     pair: PairConfig = PairConfig()
     msa: MSAConfig = MSAConfig()
     extra_msa: MSAConfig = MSAConfig(blocks=4, width=64, head_width=8, global_columns=True)
@@ -218,10 +220,25 @@ def _released(number: int, ptm: bool) -> Config:
     )
 
 
-PRESETS = {
-    config.name: config
-    for config in (Config(), _FINETUNING, *(_released(n, ptm) for n in range(1, 6) for ptm in (False, True)), _TINY)
-}
+def _multimer(base: Config, name: str, **features: Any) -> Config:
+    """AlphaFold-Multimer v3 (Evans et al. 2021) at the sizes of a monomer."""
+    return replace(
+        base,
+        name=name,
+        multimer=True,
+        msa=replace(base.msa, outer_product_first=True),
+        extra_msa=replace(base.extra_msa, outer_product_first=True),
+        structure=replace(base.structure, length_unit=20.0),
+        features=replace(base.features, block_deletion=False, **features),
+    )
+
+
+_MONOMERS = [_released(number, ptm) for number in range(1, 6) for ptm in (False, True)]
+_MULTIMERS = [
+    _multimer(_released(1, True), f"model_{number}_multimer_v3", extra_rows=rows, recycles=20, tolerance=0.5)
+    for number, rows in enumerate((2048, 2048, 2048, 1152, 1152), 1)
+]
+PRESETS = {x.name: x for x in (Config(), _FINETUNING, *_MONOMERS, *_MULTIMERS, _TINY, _multimer(_TINY, "tiny_multimer"))}
 
 
 def preset(name: str) -> Config:

@@ -17,7 +17,7 @@ from tests.support.models import ASSETS
 from tools.run_case import batch_of
 
 CASES = ASSETS / "oracle/cases"
-NAMES = ("losses", "templates", "padded")
+NAMES = ("monomer_losses", "monomer_templates", "monomer_padded", "multimer")
 ci, slow = pytest.mark.ci, pytest.mark.slow
 
 
@@ -42,10 +42,11 @@ def parameters(tmp_path_factory):
     ("name", "backend"),
     [
         ("monomer_losses", "native"),
-        pytest.param("monomer_templates", "native", marks=ci),
+        pytest.param("multimer", "native", marks=ci),
+        pytest.param("monomer_templates", "native", marks=slow),
         pytest.param("monomer_padded", "native", marks=slow),
-        *(pytest.param(f"monomer_{name}", "triton", marks=[triton, needs_gpu]) for name in NAMES),
-        *(pytest.param(f"monomer_{name}", backend, marks=slow) for name in NAMES for backend in ("reference", "tiled")),
+        *(pytest.param(name, "triton", marks=[triton, needs_gpu]) for name in NAMES),
+        *(pytest.param(name, backend, marks=slow) for name in NAMES for backend in ("reference", "tiled")),
     ],
 )
 def test_case(name, backend, parameters, tmp_path):

@@ -135,16 +135,16 @@ def test_other_kinds_of_file_are_named_and_never_unpickled(tmp_path):
     torch.save({"x": Marks()}, tmp_path / "openfold.pt")
     np.savez(tmp_path / "objects.npz", **{ROOT + "x": np.array([Marks()])})
     np.savez(
-        tmp_path / "multimer.npz", **{ROOT + "evoformer/~_relative_encoding/position_activations//bias": np.ones(1)}
+        tmp_path / "multimer.npz", **{ROOT + "evoformer/~_relative_encoding/position_activations//bias": np.ones(1), ROOT + "a/left_gate//bias": np.ones(1)}
     )
     np.savez(tmp_path / "other.npz", x=np.ones(1))
     files = {
         "openfold.pt": "PyTorch checkpoint",
         "objects.npz": "damaged",
-        "multimer.npz": "multimer weights",
+        "multimer.npz": "multimer v1 or v2",
         "other.npz": "no AlphaFold parameters",
         "absent.npz": "no such file",
-        ".": "holds 3 files of weights",
+        ".": "holds 4 files of weights",
     }
     for name, message in files.items():
         with pytest.raises(fs.InputError, match=message):

@@ -2,13 +2,14 @@
 
 from foldspeed.features.alignments import single_sequence, unique_rows
 from foldspeed.features.batch import PER_PASS, Batch, pad, to_device
-from foldspeed.features.examples import prediction_features, training_features
+from foldspeed.features.examples import complex_features, prediction_features, training_features
 from foldspeed.features.sampling import MSASample
 
 __all__ = [
     "PER_PASS",
     "Batch",
     "MSASample",
+    "complex_features",
     "pad",
     "prediction_features",
     "single_sequence",

@@ -22,4 +22,5 @@ def unique_rows(alignment: Alignment) -> Alignment:
 
 def take_rows(alignment: Alignment, numbers: np.ndarray) -> Alignment:
     """Those rows, in that order."""
-    return Alignment(alignment.rows[numbers], alignment.deletions[numbers])
+    species = alignment.species and tuple(alignment.species[number] for number in numbers)
+    return Alignment(alignment.rows[numbers], alignment.deletions[numbers], species)

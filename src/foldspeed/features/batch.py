@@ -11,6 +11,7 @@ _AXES = {
     **dict.fromkeys(("msa_feat", "msa_mask", "true_msa", "bert_mask"), "psn"),
     **dict.fromkeys(("extra_msa", "extra_msa_mask", "extra_has_deletion", "extra_deletion_value"), "pen"),
     **dict.fromkeys(("aatype", "residue_index", "seq_mask", "target_feat"), "n"),
+    **dict.fromkeys(("asym_id", "entity_id", "sym_id"), "n"),
     **dict.fromkeys(("atom14_atom_exists", "residx_atom14_to_atom37"), "n"),
     **dict.fromkeys(("atom37_atom_exists", "residx_atom37_to_atom14"), "n"),
     "template_mask": "t",

@@ -14,7 +14,7 @@ from foldspeed.protein.atoms import atom37_to_atom14, pseudo_beta, pseudo_beta_m
 from foldspeed.protein.frames import rotation_to_quaternion
 from foldspeed.protein.groups import group_frames, torsion_angles
 from foldspeed.protein.records import Chain
-from foldspeed.protein.residues import UNKNOWN, encode
+from foldspeed.protein.residues import ATOMS, UNKNOWN, encode
 from foldspeed.protein.tables import tables
 
 NO_RESOLUTION = -1.0
@@ -51,6 +51,19 @@ def template_features(templates: Sequence[Chain], window: slice = slice(None)) -
         "template_pseudo_beta": pseudo_beta(aatype, positions),
         "template_pseudo_beta_mask": pseudo_beta_mask(aatype, mask),
     }
+
+
+def side_by_side(templates: Sequence[Sequence[Chain]], lengths: Sequence[int], slots: int, filler: str) -> list[Chain]:
+    """The templates of each chain of a complex, joined slot by slot. The multimer's `filler` for none is A."""
+    joined = []
+    for slot in range(slots):
+        parts = [
+            own[slot] if slot < len(own) else Chain(filler * n, np.zeros((n, len(ATOMS), 3)), np.zeros((n, len(ATOMS))))
+            for own, n in zip(templates, lengths, strict=True)
+        ]
+        atoms = np.concatenate([x.positions for x in parts]), np.concatenate([x.mask for x in parts])
+        joined.append(Chain("".join(x.sequence for x in parts), *atoms))
+    return joined
 
 
 def labels(truth: Chain, window: slice = slice(None), clamped: bool = True) -> Batch:

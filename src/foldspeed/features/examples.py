@@ -1,9 +1,10 @@
 """Whole examples, for prediction and for training, and the seeds that their random choices come from."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from enum import IntEnum
 
 import numpy as np
+import torch
 
 from foldspeed.config import FeatureConfig
 from foldspeed.errors import SettingError
@@ -14,6 +15,8 @@ from foldspeed.features.msa import msa_features
 from foldspeed.features.sampling import sample_crop, sample_msa, surviving_rows
 from foldspeed.protein.records import Alignment, Chain
 from foldspeed.protein.residues import ATOMS, GAP, encode
+
+_BETWEEN_CHAINS = 200
 
 
 class _Stream(IntEnum):
@@ -45,6 +48,34 @@ def prediction_features(
     rng = _generator(seed, _Stream.PREDICTION)
     samples = [sample_msa(alignment, config, rng) for _ in range(recycles + 1)]
     return query_features(query) | msa_features(alignment, samples) | template_features(templates)
+
+
+def complex_features(lengths: Sequence[int], order: Sequence[int], query: np.ndarray, multimer: bool) -> Batch:
+    """Of the query alone. `lengths` is of the distinct proteins, and `order` has the protein of each chain.
+
+    A monomer model is told of the chains by a gap in the numbering.
+    """
+    sizes, batch = torch.tensor([lengths[protein] for protein in order]), query_features(query)
+    copies = [order[: chain + 1].count(protein) for chain, protein in enumerate(order)]
+    chains = torch.arange(len(order)).repeat_interleave(sizes)
+    if not multimer:
+        return batch | {"residue_index": batch["residue_index"] + _BETWEEN_CHAINS * chains, "asym_id": chains + 1}
+    return batch | {
+        "residue_index": batch["residue_index"] - (sizes.cumsum(0) - sizes)[chains],
+        "target_feat": batch["target_feat"][:, 1:].contiguous(),
+        "asym_id": chains + 1,
+        "entity_id": torch.tensor(order)[chains] + 1,
+        "sym_id": torch.tensor(copies)[chains],
+    }
+
+
+def msa_samples(alignment: Alignment, config: FeatureConfig, seed: int, multimer: bool = False) -> Iterator[Batch]:
+    """The MSA features of one pass after another, as `prediction_features` draws them."""
+    _check_settings(config, seed=seed)
+    _check_alignment(alignment)
+    rng = _generator(seed, _Stream.PREDICTION)
+    while True:
+        yield msa_features(alignment, [sample_msa(alignment, config, rng)], multimer=multimer)
 
 
 def training_features(

@@ -1,6 +1,6 @@
 """The features of the clustered and the extra MSA, given the random choices (Jumper et al. 2021, Supp. Table 1)."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -22,7 +22,7 @@ _DELETION_MEAN = _PROFILE.stop
 _CHUNK_CELLS = 1 << 20  # How much of the alignment is worked on at once, so that memory does not grow with its depth.
 
 
-def msa_features(alignment: Alignment, samples: Sequence[MSASample], window: slice = slice(None)) -> Batch:
+def msa_features(alignment: Alignment, samples: Sequence[MSASample], window: slice = slice(None), multimer: bool = False) -> Batch:
     """One pass for each sample. As in AlphaFold, rows are clustered on their whole length, then cut to `window`."""
     rows, deletions = alignment.rows[:, window], alignment.deletions[:, window]
     centres = np.stack([sample.cluster_rows for sample in samples])
@@ -30,7 +30,7 @@ def msa_features(alignment: Alignment, samples: Sequence[MSASample], window: sli
 
     msa_feat = np.zeros((*centres.shape, rows.shape[1], _DELETION_MEAN + 1), np.float32)
     for sample, out in zip(samples, msa_feat, strict=True):
-        _describe_clusters(alignment, sample, window, out)
+        _describe_clusters(alignment, sample, window, out, multimer)
 
     extra_msa, extra_deletions = rows[extras].astype(np.int64), deletions[extras].astype(np.float32)
     extra_mask = np.ones_like(extra_deletions)
@@ -58,20 +58,28 @@ def nearest_centres(centres: np.ndarray, rows: np.ndarray) -> np.ndarray:
 
     Gaps and mask tokens agree with nothing, and a tie goes to the first centre.
     """
+    return np.concatenate([np.empty(0, np.int64), *(x.argmax(-1) for x in _agreements(centres, rows))])
+
+
+def _shared_centres(centres: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The multimer's way -> rows, their centres and their weights. A tie is shared, and a row weighs as n centres."""
+    ties = [np.empty((0, len(centres)), bool), *(x == x.max(-1, keepdims=True) for x in _agreements(centres, rows))]
+    numbers, nearest = np.concatenate(ties).nonzero()
+    return numbers, nearest, (rows.shape[1] / np.bincount(numbers)[numbers]).astype(np.float32)
+
+
+def _agreements(centres: np.ndarray, rows: np.ndarray) -> Iterator[np.ndarray]:
     count, length = centres.shape
     offsets = np.arange(length, dtype=np.int32) * _TOKENS
     holders = np.zeros((length * _TOKENS, count), np.float32)
     holders[centres + offsets, np.arange(count)[:, None]] = centres < GAP
     table = torch.from_numpy(holders)
     # This is the product of the one-hot rows with the table, without the 22 in 23 terms that are zero.
-    nearest = np.empty(len(rows), np.int64)
     for chunk in _chunks(*rows.shape):
-        agreement = functional.embedding_bag(torch.from_numpy(rows[chunk] + offsets), table, mode="sum")
-        nearest[chunk] = agreement.numpy().argmax(-1)
-    return nearest
+        yield functional.embedding_bag(torch.from_numpy(rows[chunk] + offsets), table, mode="sum").numpy()
 
 
-def _describe_clusters(alignment: Alignment, sample: MSASample, window: slice, out: np.ndarray) -> None:
+def _describe_clusters(alignment: Alignment, sample: MSASample, window: slice, out: np.ndarray, multimer: bool) -> None:
     """Fill out [s, n, 49], which holds zeros. Every row joins a cluster, whether the extra MSA shows it or not."""
     count, length, _ = out.shape
     cells = np.arange(count * length).reshape(count, length)
@@ -85,15 +93,19 @@ def _describe_clusters(alignment: Alignment, sample: MSASample, window: slice, o
     out[..., _DELETION_VALUE] = _squash(deletions)
 
     members = np.delete(np.arange(len(alignment.rows)), sample.cluster_rows)
-    nearest = nearest_centres(sample.masked_msa, alignment.rows[members])
+    if multimer:
+        numbers, nearest, weights = _shared_centres(sample.masked_msa, alignment.rows[members])
+        members = members[numbers]
+    else:
+        nearest, weights = nearest_centres(sample.masked_msa, alignment.rows[members]), np.ones(len(members), np.float32)
     deletion_sums = deletions.flatten()
     for chunk in _chunks(len(members), length):
         # Flat indices, and values of the target's dtype, keep np.add.at on its fast path.
-        targets, numbers = cells[nearest[chunk]].ravel(), members[chunk]
-        np.add.at(tokens.reshape(-1), targets * _TOKENS + alignment.rows[numbers, window].ravel(), np.float32(1))
-        np.add.at(deletion_sums, targets, alignment.deletions[numbers, window].astype(np.float32).ravel())
+        targets, numbers, shares = cells[nearest[chunk]].ravel(), members[chunk], weights[chunk].repeat(length)
+        np.add.at(tokens.reshape(-1), targets * _TOKENS + alignment.rows[numbers, window].ravel(), shares)
+        np.add.at(deletion_sums, targets, alignment.deletions[numbers, window].astype(np.float32).ravel() * shares)
 
-    sizes = (np.bincount(nearest, minlength=count) + 1 + 1e-6).astype(np.float32)
+    sizes = (np.bincount(nearest, weights, count) + 1 + 1e-6 * (not multimer)).astype(np.float32)
     out[..., _PROFILE] = tokens / sizes[:, None, None]
     out[..., _DELETION_MEAN] = _squash(deletion_sums.reshape(count, length) / sizes[:, None])
 

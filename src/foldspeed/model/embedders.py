@@ -12,7 +12,7 @@ from foldspeed.nn.bands import by_bands, rewritten
 from foldspeed.protein.residues import MASK
 
 _TARGET_FEATURES, _MSA_FEATURES = 22, 49
-_MAX_OFFSET = 32
+_MAX_OFFSET, _MAX_COPIES_APART = 32, 2
 _RECYCLED_BINS = (3.25, 20.75, 15)
 
 
@@ -37,20 +37,36 @@ class InputEmbedder(Layer):
 
     def __init__(self, config: Config) -> None:
         super().__init__()
-        self.target, self.msa = Linear(_TARGET_FEATURES, config.msa.width), Linear(_MSA_FEATURES, config.msa.width)
-        self.left, self.right = Linear(_TARGET_FEATURES, config.pair.width), Linear(_TARGET_FEATURES, config.pair.width)
-        self.offsets = Linear(2 * _MAX_OFFSET + 1, config.pair.width)
+        self.multimer, target = config.multimer, _TARGET_FEATURES - config.multimer
+        self.target, self.msa = Linear(target, config.msa.width), Linear(_MSA_FEATURES, config.msa.width)
+        self.left, self.right = Linear(target, config.pair.width), Linear(target, config.pair.width)
+        self.offsets = Linear(2 * _MAX_OFFSET + 1 + config.multimer * (2 * _MAX_COPIES_APART + 4), config.pair.width)
+
+    def _relations(self, batch: Batch, rows: slice) -> Tensor:
+        """How far apart in the chain; and in a complex, whether of one chain, of one protein, and which copies."""
+
+        def apart(key: str) -> Tensor:
+            return self.shards.split(batch[key], 0)[rows, None] - batch[key]
+
+        def binned(offsets: Tensor, most: int, applies: Tensor | None) -> Tensor:
+            index = offsets.clamp(-most, most) + most
+            index = index if applies is None else index.where(applies, 2 * most + 1)
+            return one_hot(index, 2 * most + 1 + self.multimer, batch["target_feat"].dtype)
+
+        if not self.multimer:
+            return binned(apart("residue_index"), _MAX_OFFSET, None)
+        along, are_copies = binned(apart("residue_index"), _MAX_OFFSET, apart("asym_id") == 0), apart("entity_id") == 0
+        return torch.cat([along, are_copies[..., None], binned(apart("sym_id"), _MAX_COPIES_APART, are_copies)], -1)
 
     def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """-> msa [s, residues, c] and pair [rows, n, c]."""
-        target, index = batch["target_feat"], batch["residue_index"]
-        own_index, left = self.shards.split(index, 0), self.left(self.shards.split(target, 0))
+        target = batch["target_feat"]
+        left = self.left(self.shards.split(target, 0))
         right, from_target = self.right(target), self.target(self.shards.split(target, 0))
         features = self.shards.split(batch["msa_feat"], 1)
 
         def pair(rows: slice) -> Tensor:
-            offsets = (own_index[rows, None] - index).clamp(-_MAX_OFFSET, _MAX_OFFSET) + _MAX_OFFSET
-            return left[rows, None] + right + self.offsets(one_hot(offsets, self.offsets.in_features, target.dtype))
+            return left[rows, None] + right + self.offsets(self._relations(batch, rows))
 
         def msa(rows: slice) -> Tensor:
             return self.msa(features[rows]) + from_target

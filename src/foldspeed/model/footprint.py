@@ -85,7 +85,9 @@ class Footprint:
             max(pair * bool(self.recycles) + msa, self._msa_work(c.msa, rows), self._pair_work(c.pair)),
             extra + max(self._msa_work(c.extra_msa, self._extra_rows), self._pair_work(c.pair)),
         ]
-        if c.templates and self.templates:
+        if c.templates and c.multimer:  # One at a time, beside their mean.
+            stages.append(2 * self._pairs(c.templates.pair.width) + self._pair_work(c.templates.pair))
+        elif c.templates and self.templates:
             stages.append(self.templates * self._pairs(c.templates.pair.width) + self._pair_work(c.templates.pair))
         return pair + msa + self.residues**2 * _FLOAT + max(stages)
 

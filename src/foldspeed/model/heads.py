@@ -4,12 +4,13 @@ import torch
 from torch import Tensor, nn
 
 from foldspeed.config import Config
+from foldspeed.model.embedders import one_hot
 from foldspeed.nn import Layer, Linear
-from foldspeed.nn.bands import by_bands
+from foldspeed.nn.bands import bands
+from foldspeed.protein.confidence import PAE_BIN_WIDTH, interface_tm, predicted_tm
 from foldspeed.protein.residues import ATOMS, MASK
 
 PLDDT_BINS, PAIR_BINS = 50, 64
-PAE_BIN_WIDTH = 0.5  # Å
 
 
 class Heads(Layer):
@@ -26,7 +27,7 @@ class Heads(Layer):
         )
         self.distogram = Linear(config.pair.width, PAIR_BINS, "zero")
         self.pae = Linear(config.pair.width, PAIR_BINS, "zero") if config.heads.pae else None
-        self.masked_msa = Linear(config.msa.width, MASK + 1, "zero")
+        self.masked_msa = Linear(config.msa.width, MASK + (not config.multimer), "zero")
         self.resolved = Linear(single, len(ATOMS), "zero")
 
     def forward(self, msa: Tensor, pair: Tensor, single: Tensor, structure_single: Tensor) -> dict[str, Tensor]:
@@ -40,21 +41,21 @@ class Heads(Layer):
         } | ({} if self.pae is None else {"pae_logits": self.pae(pair)})
 
     @torch.no_grad()
-    def scores(self, pair: Tensor, structure_single: Tensor, mask: Tensor) -> dict[str, Tensor]:
-        """pLDDT; and out of training the expected error of each pair, and the TM-score of the best alignment."""
+    def scores(
+        self, pair: Tensor, structure_single: Tensor, mask: Tensor, chains: Tensor | None = None
+    ) -> dict[str, Tensor]:
+        """pLDDT; and out of training the expected error of each pair, and the TM-scores. Chains count from 1."""
         plddt = self.plddt(structure_single).softmax(-1) @ _centres(PLDDT_BINS, 100 / PLDDT_BINS, mask)
         if (head := self.pae) is None or self.training:
             return {"plddt": plddt}
-        errors, count = _centres(PAIR_BINS, PAE_BIN_WIDTH, mask), mask.sum()
-        d0 = 1.24 * (count.clamp(min=19) - 15) ** (1 / 3) - 1.8
-        both = torch.stack([errors, 1 / (1 + (errors / d0).square())], -1)
-
-        def expected(rows: slice) -> Tensor:
-            return head(pair[rows].to(mask.dtype)).softmax(-1) @ both
-
-        pae, tm = by_bands(expected, len(pair), pair.shape[1:].numel(), pair.device).unbind(-1)
-        per_residue = self.shards.gather(tm @ mask / (count + 1e-8), 0, len(mask))
-        return {"plddt": plddt, "pae": pae.contiguous(), "ptm": (per_residue * mask).max()}
+        members = mask[:, None] if chains is None else one_hot(chains - 1, int(chains.max()), mask.dtype) * mask[:, None]
+        pae, counts = mask.new_empty(pair.shape[:2]), mask.new_empty(len(pair), members.shape[1], PAIR_BINS)
+        for rows in bands(len(pair), pair.shape[1:].numel(), pair.device):
+            chances = head(pair[rows].to(mask.dtype)).softmax(-1)
+            pae[rows], counts[rows] = chances @ _centres(PAIR_BINS, PAE_BIN_WIDTH, mask), members.T @ chances
+        counts = self.shards.gather(counts, 0, len(mask)) * mask[:, None, None]
+        out = {"plddt": plddt, "pae": pae, "ptm": predicted_tm(counts.sum(1), mask.sum())}
+        return out if chains is None else out | {"iptm": interface_tm(counts, members), "error_counts": counts}
 
 
 def _centres(bins: int, width: float, like: Tensor) -> Tensor:

@@ -24,11 +24,11 @@ class Band(NamedTuple):
 
 
 class PointAttention(Layer):
-    def __init__(self, config: StructureConfig, pair_width: int) -> None:
+    def __init__(self, config: StructureConfig, pair_width: int, bias: bool = True) -> None:
         super().__init__()
         self.config, heads = config, config.heads
-        self.query = Linear(config.width, heads * config.head_width)
-        self.key_value = Linear(config.width, heads * 2 * config.head_width)
+        self.query = Linear(config.width, heads * config.head_width, bias=bias)
+        self.key_value = Linear(config.width, heads * 2 * config.head_width, bias=bias)
         self.query_points = Linear(config.width, 3 * heads * config.query_points)
         self.key_value_points = Linear(config.width, 3 * heads * (config.query_points + config.value_points))
         self.pair_bias = Linear(pair_width, heads)

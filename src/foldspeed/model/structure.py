@@ -34,12 +34,12 @@ class TorsionNetwork(nn.Module):
 
 
 class StructureModule(nn.Module):
-    def __init__(self, config: StructureConfig, pair_width: int) -> None:
+    def __init__(self, config: StructureConfig, pair_width: int, multimer: bool = False) -> None:
         super().__init__()
         self.config, width = config, config.width
         self.single_norm, self.pair_norm = nn.LayerNorm(width), nn.LayerNorm(pair_width)
         self.initial = Linear(width, width)
-        self.attention, self.attention_norm = PointAttention(config, pair_width), nn.LayerNorm(width)
+        self.attention, self.attention_norm = PointAttention(config, pair_width, not multimer), nn.LayerNorm(width)
         self.transition = nn.Sequential(
             Linear(width, width, "relu"),
             nn.ReLU(),

@@ -12,9 +12,9 @@ from foldspeed.nn.dropout import seeds
 from foldspeed.protein.groups import torsion_angles
 from foldspeed.protein.residues import ALPHABET, ATOM_INDEX
 
-_BINS = (3.25, 50.75, 39)
+BINS = (3.25, 50.75, 39)
 _PAIR_FEATURES, _TORSION_FEATURES = 88, 57
-_BACKBONE = slice(ATOM_INDEX["N"], ATOM_INDEX["C"] + 1)
+BACKBONE = slice(ATOM_INDEX["N"], ATOM_INDEX["C"] + 1)
 _PSI = 2
 
 
@@ -61,9 +61,9 @@ class TemplateEmbedder(Layer):
             return (own(mask)[:, None] * mask)[..., None]
 
         beta = batch["template_pseudo_beta"][t]
-        bins = distance_bins(own(beta), beta, *_BINS)
+        bins = distance_bins(own(beta), beta, *BINS)
         types = one_hot(batch["template_aatype"][t], len(ALPHABET), beta.dtype)
-        has_frames = pairs(batch["template_all_atom_mask"][t][:, _BACKBONE].prod(-1))
+        has_frames = pairs(batch["template_all_atom_mask"][t][:, BACKBONE].prod(-1))
         unit_vectors = bins.new_zeros(*bins.shape[:2], 3)  # The monomer models were trained without the paper's.
         features = [
             bins,

@@ -22,3 +22,4 @@ class Alignment:
 
     rows: np.ndarray  # [rows, n] uint8: indices into ARNDCQEGHILKMFPSTWYVX-
     deletions: np.ndarray  # [rows, n] int32: how many residues of that row were left out before each column
+    species: tuple[str, ...] | None = None  # Of each row, for pairing; empty where its header names none

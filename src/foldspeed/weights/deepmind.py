@@ -1,4 +1,4 @@
-"""DeepMind's names and layouts for the monomer's parameters.
+"""DeepMind's names and layouts for the parameters.
 
 Its matrices are [in, out] with an axis for the heads, and a stack of blocks is one array with a leading axis.
 """
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from foldspeed.config import Config, MSAConfig, PairConfig, preset
+from foldspeed.weights.multimer import as_monomer, as_multimer
 
 _ROOT = "alphafold/alphafold_iteration/"
 
@@ -105,13 +106,18 @@ def _trunk(config: Config) -> Iterator[_Entry]:
         return
     yield from _linears(template_single_embedding="templates.torsions", template_projection="templates.rows")
     stack = _pair_block(templates.pair)
-    each = (
-        _linears(embedding2d="features"),
+    each = [
         _norms(output_layer_norm="stack.norm"),
         _under("template_pair_stack/__layer_stack_no_state", "stack.blocks.{}", stack, blocks=templates.blocks),
-    )
+    ]
+    if config.multimer:
+        features = {f"template_pair_embedding_{i}": f"features.{i}" for i in range(9)}
+        each += [_linears(**features), _norms(query_embedding_norm="pair_norm")]
+    else:
+        each.append(_linears(embedding2d="features"))
     yield from _under("template_embedding/single_template_embedding", "templates", *each)
-    yield from _under("template_embedding", "templates", _attention(templates.heads, gated=False))
+    output = _linears(output_linear="output") if config.multimer else _attention(templates.heads, gated=False)
+    yield from _under("template_embedding", "templates", output)
 
 
 def _structure() -> Iterator[_Entry]:
@@ -149,7 +155,8 @@ def _structure() -> Iterator[_Entry]:
 
 def _entries(config: Config) -> Iterator[_Entry]:
     yield from _under("evoformer", "", _trunk(config))
-    yield from _under("structure_module", "structure", _structure())
+    structure = (x for x in _structure() if not (config.multimer and x.theirs.endswith("_scalar//bias")))
+    yield from _under("structure_module", "structure", structure)
     plddt = _norms(input_layer_norm="0"), _linears(act_0="1", act_1="3", logits="5")
     yield from _under("predicted_lddt_head", "heads.plddt", *plddt)
     yield from _under("distogram_head", "heads", _linears(half_logits="distogram"))
@@ -165,17 +172,18 @@ def to_deepmind(state: Mapping[str, Tensor], config: Config) -> dict[str, Tensor
     def convert(x: Tensor, entry: _Entry) -> Tensor:
         return x.t() if entry.heads is None else x.t().unflatten(entry.heads[0], (entry.heads[1], -1))
 
-    return {
+    arrays = {
         _ROOT + entry.theirs: convert(state[entry.ours], entry)
         if entry.blocks is None
         else torch.stack([convert(state[entry.ours.format(i)], entry) for i in range(entry.blocks)])
         for entry in _entries(config)
     }
+    return as_multimer(arrays, config.structure) if config.multimer else arrays
 
 
 def from_deepmind(arrays: Mapping[str, Tensor], config: Config) -> dict[str, Tensor]:
     """The inverse of `to_deepmind`."""
-    state = {}
+    state, arrays = {}, as_monomer(arrays, config.structure) if config.multimer else arrays
     for entry in _entries(config):
         whole = arrays[_ROOT + entry.theirs]
         for i, x in enumerate([whole] if entry.blocks is None else whole):
@@ -190,8 +198,9 @@ def is_multimer(names: Iterable[str]) -> bool:
 
 def config_for(names: Iterable[str], file_name: str) -> Config:
     """The tensors say whether there are templates and a pTM head. Only the file's name tells model 1 from model 2."""
-    names = list(names)
-    numbers = (1, 2) if any("/template_" in name for name in names) else (3, 4, 5)
-    named = re.search(r"model_(\d)", file_name.lower())
-    number = int(named[1]) if named and int(named[1]) in numbers else numbers[0]
-    return preset(f"model_{number}{'_ptm' if any('predicted_aligned_error' in name for name in names) else ''}")
+    names, named = list(names), re.search(r"model_([1-5])", file_name.lower())
+    if is_multimer(names):
+        return preset(f"model_{named[1] if named else 1}_multimer_v3")
+    numbers = (1, 2) if any(re.search(r"/template_|^templates\.", name) for name in names) else (3, 4, 5)
+    has_ptm = any(re.search(r"predicted_aligned_error|^heads\.pae", name) for name in names)
+    return preset(f"model_{named[1] if named and int(named[1]) in numbers else numbers[0]}{'_ptm' * has_ptm}")

@@ -4,6 +4,7 @@ import os
 import zipfile
 import zlib
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -12,10 +13,11 @@ from torch import Tensor
 
 from foldspeed.config import Config
 from foldspeed.errors import InputError
-from foldspeed.weights import deepmind
+from foldspeed.weights import deepmind, openfold
 from foldspeed.weights.stored import WEIGHTS, State, expect_tensors
+from foldspeed.weights.unpickling import read_pickled
 
-_FORMATS = "Give one of DeepMind's params_model_*.npz, or a weights.safetensors from `foldspeed train`."
+_FORMATS = "Give one of DeepMind's params_model_*.npz, OpenFold's .pt or .ckpt, or what `foldspeed train` wrote."
 
 
 def find_weights(path: str | os.PathLike[str]) -> Path:
@@ -27,8 +29,11 @@ def find_weights(path: str | os.PathLike[str]) -> Path:
         return path
     if (path / "weights.safetensors").is_file():
         return path / "weights.safetensors"
+    if (path / "latest").is_file():  # DeepSpeed's.
+        tag = Path((path / "latest").read_text(errors="replace").strip()).name
+        return find_weights(path / tag / "mp_rank_00_model_states.pt")
     files = [*path.glob("*"), *path.glob("params/*")]
-    files = sorted(file for file in files if file.suffix.lower() in (".npz", ".safetensors"))
+    files = sorted(file for file in files if file.suffix.lower() in (".npz", ".safetensors", ".pt", ".ckpt"))
     if len(files) > 1:
         raise InputError(path, f"The folder holds {len(files)} files of weights. Name one, such as {files[0]}.")
     if not files:
@@ -46,7 +51,11 @@ def read_weights(
             start = file.read(9)
     except OSError as error:
         raise InputError(path, f"The file cannot be read ({error.strerror}). Check its permissions.") from error
-    if start.startswith(b"PK"):
+    if start.startswith(b"PK") and _is_of_torch(path):
+        state = openfold.from_openfold(path, openfold.weights_in(path, read_pickled(path)))
+        config = deepmind.config_for(state, path.name)
+        expect_tensors(path, state, expected(config), config.name)
+    elif start.startswith(b"PK"):
         arrays = _read_npz(path)
         config = deepmind.config_for(arrays, path.name)
         expect_tensors(path, arrays, deepmind.to_deepmind(expected(config), config), config.name)
@@ -59,13 +68,17 @@ def read_weights(
     return config, {name: x.float() for name, x in state.items()}
 
 
+def _is_of_torch(path: Path) -> bool:
+    with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        return any(name.endswith("data.pkl") for name in archive.namelist())
+    return False
+
+
 def _read_npz(path: Path) -> State:
     try:
         with np.load(path, allow_pickle=False) as archive:
-            if any(name.endswith("data.pkl") for name in archive):
-                raise InputError(path, f"This is a PyTorch checkpoint, which foldspeed does not read. {_FORMATS}")
-            if deepmind.is_multimer(archive):
-                raise InputError(path, "These are multimer weights. Give a monomer's, such as params_model_1_ptm.npz.")
+            if deepmind.is_multimer(archive) and any("/left_gate/" in name for name in archive):
+                raise InputError(path, "These are weights of multimer v1 or v2. Give params_model_*_multimer_v3.npz.")
             if not any(name.startswith("alphafold/") for name in archive):
                 raise InputError(path, f"This archive holds no AlphaFold parameters. {_FORMATS}")
             return {name: torch.from_numpy(archive[name]) for name in archive}

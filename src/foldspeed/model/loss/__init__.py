@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from foldspeed.config import Config
+from foldspeed.errors import SettingError
 from foldspeed.features import Batch
 from foldspeed.model.loss import classes, geometry
 from foldspeed.model.loss.violations import violations
@@ -20,6 +21,8 @@ class AlphaFoldLoss(nn.Module):
 
     def __init__(self, config: Config) -> None:
         super().__init__()
+        if config.multimer:
+            raise SettingError(f"{config.name} can predict, but foldspeed has no losses to train it. Choose a monomer.")
         self.weights = asdict(config.loss)
 
     def forward(self, out: dict[str, Tensor], batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
