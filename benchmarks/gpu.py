@@ -18,7 +18,7 @@ from foldspeed.bench import Case, Side, subjects, worker
 from foldspeed.machine import describe
 from foldspeed.model import Footprint
 from foldspeed.nn.base import randomise
-from foldspeed.predict.folding import fold
+from foldspeed.predict.folding import Query, fold
 
 PARTS = ("verify", "layers", "block", "long", "graphs")
 # Milliseconds at 512 residues: forward, and with backward.
@@ -61,9 +61,8 @@ def long_chain(residues: int, recycles: int, blocks: int) -> bool:
     worker.release()
     torch.cuda.reset_peak_memory_stats()
     before, started = torch.cuda.memory_allocated(), time.perf_counter()
-    found = fold(
-        fs.accelerate(model, "triton"), alignment, [chain] * sizes.templates, recycles=recycles, dtype=torch.bfloat16
-    )
+    query = Query([alignment], templates=[[chain] * sizes.templates])
+    found = fold(fs.accelerate(model, "triton"), query, replace(sizes, recycles=recycles), dtype=torch.bfloat16)
     seconds, peak = time.perf_counter() - started, torch.cuda.max_memory_allocated() - before
     is_finite = all(torch.from_numpy(x).isfinite().all() for x in (found.chain.positions, found.plddt, found.pae))
     sizes = (f"{size / 1e9:.1f} GB" for size in (peak, need.total(), torch.cuda.max_memory_reserved()))

@@ -238,7 +238,9 @@ _MULTIMERS = [
     _multimer(_released(1, True), f"model_{number}_multimer_v3", extra_rows=rows, recycles=20, tolerance=0.5)
     for number, rows in enumerate((2048, 2048, 2048, 1152, 1152), 1)
 ]
-PRESETS = {x.name: x for x in (Config(), _FINETUNING, *_MONOMERS, *_MULTIMERS, _TINY, _multimer(_TINY, "tiny_multimer"))}
+PRESETS = {
+    x.name: x for x in (Config(), _FINETUNING, *_MONOMERS, *_MULTIMERS, _TINY, _multimer(_TINY, "tiny_multimer"))
+}
 
 
 def preset(name: str) -> Config:

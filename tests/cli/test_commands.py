@@ -1,12 +1,17 @@
 import json
+import pickle
 import subprocess
 import sys
+import zipfile
 
+import numpy as np
 import pytest
 import torch
 from typer.testing import CliRunner
 
 from foldspeed.cli import app
+from foldspeed.data import read_structure
+from foldspeed.predict import Prediction
 from tests.support.models import ASSETS, CYTOCHROME
 
 DEMO, WEIGHTS = ASSETS.parents[1] / "examples/demo", ASSETS / "stored/run-v1/weights.safetensors"
@@ -58,7 +63,18 @@ def test_check_exits_1_on_a_problem_and_a_name_stays_text(tmp_path):
         (["predict", CYTOCHROME[1], "out", "--weights", "file"], 1, "not a file of weights"),
         (["predict", CYTOCHROME[1], "out", "--weights", WEIGHTS, "--precision", "8"], 2, "no precision '8'"),
         (["predict", CYTOCHROME[1], "out", "--weights", WEIGHTS, "--num-recycle", -1], 2, "cannot be -1"),
-        (["predict", CYTOCHROME[1], "out", "--weights", WEIGHTS, "--msa-mode", "mmseqs2_uniref"], 2, "only MSA mode"),
+        (["predict", CYTOCHROME[1], "out", "--weights", WEIGHTS, "--msa-mode", "hhblits"], 2, "Choose from mmseqs2"),
+        (["predict", CYTOCHROME[1], "out", "--data", "."], 1, "Run `foldspeed download`"),
+        (
+            ["predict", CYTOCHROME[1], "out", "--model-type", "alphafold2_multimer_v2"],
+            2,
+            "not run alphafold2_multimer_v2",
+        ),
+        (["predict", CYTOCHROME[1], "out", "--max-msa", "512"], 2, "Give two numbers"),
+        (["predict", CYTOCHROME[1], "out", "--templates"], 2, "no sequence is sent unasked"),
+        (["predict", CYTOCHROME[1], "out", "--initial-guess", "--zip"], 1, "needs a structure"),
+        (["predict", CYTOCHROME[1], "out", "--max-template-date", "May"], 2, "Write 2021-09-30"),
+        (["train", DEMO, "out", "--preset", "tiny_multimer"], 2, "multimer"),
         (
             ["predict", CYTOCHROME[1], "out", "--weights", WEIGHTS, "--backend", "native", "--precision", "fp16"],
             1,
@@ -81,3 +97,34 @@ def test_a_full_gpu_is_a_message(tmp_path, monkeypatch):
     monkeypatch.setattr(torch.nn.Module, "to", full)
     result = run("predict", CYTOCHROME[1], tmp_path, "--weights", WEIGHTS)
     assert result.exit_code == 1 and "--device" in result.stderr
+
+
+def test_a_script_written_for_colabfold_runs(tmp_path, monkeypatch):
+    monkeypatch.setattr("foldspeed.report.can_plot", lambda: False)
+    flags = """--model-type auto --num-models 1 --model-order 3,1 --num-recycle 1 --recycle-early-stop-tolerance 0
+        --random-seed 7 --num-seeds 1 --max-seq 1 --max-extra-seq 1 --max-msa 4:8 --use-dropout --num-ensemble 1
+        --pair-mode unpaired --pair-strategy complete --max-template-date 2100-01-01 --max-template-hits 20 --rank ptm
+        --stop-at-score 100 --num-relax 0 --save-single-representations --save-pair-representations --save-recycles
+        --save-all --overwrite-existing-results --zip --jobname-prefix p --sort-queries-by random --calc-extra-ptm
+        --recompile-padding 10 --disable-unified-memory --use-pallas --compile-mode fast"""
+    result = run("predict", CYTOCHROME[1], tmp_path, "--weights", WEIGHTS, *flags.split())
+    assert result.exit_code == 0 and result.stderr.count("is for JAX") == 4, result.stderr
+    assert json.loads((tmp_path / "config.json").read_text())["max_extra_seq"] == 8
+    with zipfile.ZipFile(tmp_path / "p_0.result.zip") as files:
+        (tag,) = (x.removeprefix("p_0_all_").removesuffix(".pickle") for x in files.namelist() if ".pickle" in x)
+        assert tag.startswith("rank_001_") and tag.endswith("_seed_007")
+        assert {f"p_0_unrelaxed_{tag}{x}.pdb" for x in ("", ".r0", ".r1")} <= {*files.namelist()}
+        assert np.load(files.open(f"p_0_pair_repr_{tag}.npy")).shape[:2] == (108, 108)
+        single = pickle.loads(files.read(f"p_0_all_{tag}.pickle"))["representations"]["single"]
+        np.testing.assert_array_equal(np.load(files.open(f"p_0_single_repr_{tag}.npy")), single)
+
+
+def test_verify_tells_weights_that_fold_from_those_that_do_not(monkeypatch):
+    result = run("verify", "--weights", WEIGHTS)
+    assert result.exit_code == 1 and "is below 0.8" in result.stdout
+    (truth,) = read_structure(CYTOCHROME[0])
+    monkeypatch.setattr(
+        sys.modules["foldspeed.predict.proof"], "fold", lambda *_, **__: Prediction((truth,), np.zeros(108))
+    )
+    result = run("verify", "--weights", WEIGHTS)
+    assert result.exit_code == 0 and "lDDT-Cα 1.000" in result.stdout

@@ -63,7 +63,7 @@ def test_faults_name_their_line(write, text, line, message):
 
 def test_a_complex_is_cut_into_its_chains(write):
     text = "#4,3  2,1\n>101\t102\nMKTAGSH\n>paired\nMRTAGaaSN\n>a\nMKSA---\n>b\n----GTH\n"
-    first, second = read_jobs(write("ab.a3m", text)).refused[0].chains
+    first, second = read_jobs(write("ab.a3m", text)).jobs[0].chains
     assert (first.sequence, first.copies, rows(first.alignment)) == ("MKTA", 2, ["MKTA", "MRTA", "MKSA"])
     assert (second.sequence, second.copies, rows(second.alignment)) == ("GSH", 1, ["GSH", "GSN", "GTH"])
     assert second.alignment.deletions[1].tolist() == [0, 2, 0]

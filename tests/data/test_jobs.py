@@ -3,6 +3,7 @@ import gzip
 import pytest
 
 from foldspeed.data import read_jobs
+from foldspeed.protein.residues import decode
 
 SEQUENCE = "MKTAYIAKQRQISFVKSHFSRQ"
 
@@ -65,17 +66,80 @@ def test_rare_letters_and_dna_are_noted(write):
 
 
 @pytest.mark.parametrize("in_folder", [False, True])
-def test_a_complex_is_parsed_and_refused_by_every_route(write, in_folder):
+def test_a_complex_is_read_alike_by_every_route(write, in_folder):
     path = write("in/x.fasta", ">ab\nMKTAYIAK:GSHMLEDP:mktayiak\n>c\nMKT\n")
     found = read_jobs(path.parent if in_folder else path)
-    assert summary(found.refused) == [("ab", [("MKTAYIAK", 2), ("GSHMLEDP", 1)])]
-    assert summary(found.jobs) == [("c", [("MKT", 1)])]
-    assert "complex of 3 chains" in found.problems[0].message
+    assert summary(found.jobs) == [("ab", [("MKTAYIAK", 2), ("GSHMLEDP", 1)]), ("c", [("MKT", 1)])]
+    assert found.jobs[0].order == (0, 1, 0) and not found.problems
 
 
 def test_a_homodimer_header_is_not_taken_for_a_monomer(write):
-    found = read_jobs(write("x.a3m", "#4\t2\n>101\nMKTA\n"))
-    assert (found.jobs, summary(found.refused)) == ([], [("x", [("MKTA", 2)])])
+    assert summary(read_jobs(write("x.a3m", "#4\t2\n>101\nMKTA\n")).jobs) == [("x", [("MKTA", 2)])]
+
+
+def test_too_many_chains_are_refused(write):
+    found = read_jobs(write("x.a3m", "#4\t99999\n>101\nMKTA\n"))
+    assert not found.jobs and "limit of 1,000" in found.problems[0].message
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "id,sequence\n007,MKTA:GSH\nNA,MKT\n",
+        "id\tsequence\r\n007\tMKTA:GSH\r\n\r\nNA\tMKT",
+        'My screen\n\n"Sequence"; "ID";note\n"mkta:gsh"; 007;"a; b"\n;;\nMKT*;NA\n',
+    ],
+)
+@pytest.mark.parametrize("name", ["x.csv", "x.TSV"])
+def test_tables_read_as_the_clean_one(write, text, name):
+    found = read_jobs(write(name, text))
+    assert summary(found.jobs) == [("007", [("MKTA", 1), ("GSH", 1)]), ("NA", [("MKT", 1)])] and not found.problems
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "line", "message"),
+    [
+        ("x.csv", "a,MKT\n", 1, "needs the columns id and sequence, but has 'a', 'MKT'"),
+        ("x.csv", "id,sequence\n", None, "no row"),
+        ("x.csv", "id,sequence\na,b,MKT\n", 2, "3 cells"),
+        ("x.csv", 'id,sequence\na,"MKT\n', 2, "quotes"),
+        ("x.csv", "id,sequence\na,MKT\nb,MK5\n", 3, "'5'"),
+        ("x.sto", "# STOCKHOLM 1.0\nq MKT\n", None, "closing '//'"),
+        ("x.sto", "# STOCKHOLM 1.0\nq MKT\nr MK\n//\n", 3, "2 columns, but the query has 3"),
+        ("x.sto", "# STOCKHOLM 1.0\nq MKT\n//\nq MKT\n//\n", 4, "second alignment"),
+    ],
+)
+def test_faults_in_tables_and_stockholm_name_their_line(write, name, text, line, message):
+    (problem,) = read_jobs(write(name, text)).problems
+    assert (problem.line, message in problem.message) == (line, True), problem
+
+
+def test_a_row_may_name_its_alignment_and_templates(write):
+    alignment, template = write("msas/a.a3m", a3m("MKTA", 3)), write("t.pdb", "x")
+    found = read_jobs(write("x.csv", "id,sequence,a3mpath,templatepath\na,MKTA,msas/a.a3m,t.pdb\nb,MKTW,msas/a.a3m\n"))
+    assert [(job.chains[0].depth, job.templates) for job in found.jobs] == [(3, template)]
+    assert found.problems[0].line == 3 and str(alignment) in found.problems[0].message
+
+
+def test_one_alignment_for_each_protein_serves_many_pairs(write, tmp_path):
+    for name, text in {"a": a3m("MKTA", 3), "b": a3m("GSH", 2), "c": a3m("WWA", 1)}.items():
+        write(f"msas/{name}.a3m", text)
+    write("msas/bc.a3m", "#3,3\t1,1\n>101\t102\nGSHWWA\n>pair\nGTHWFA\n")
+    ab, cb = read_jobs(write("x.fasta", ">ab\nMKTA:GSH\n>cb\nWWA:GSH\n"), tmp_path / "msas").jobs
+    assert [(x.depth, x.paired) for x in ab.chains] == [(3, None), (2, None)]
+    assert [decode(x.paired.rows[1]) for x in cb.chains] == ["WFA", "GTH"]
+
+
+def test_openfolds_folder_is_one_protein(write, tmp_path):
+    write("1abc_A/uniref90_hits.sto", "# STOCKHOLM 1.0\n\nq MK-\nr MRW\n#=GC RF xx.\n\nq TA\nr -A\n//\n")
+    write("1abc_A/bfd_uniref_hits.a3m", ">q\nMKTA\n>s\nMKSA\n")
+    write("1abc_A/uniprot_hits.sto", "# STOCKHOLM 1.0\nq MKTA\nsp|P12345|X_HUMAN/1-4 LKTA\n//\n")
+    write("1abc_A/hmm_output.sto", "# STOCKHOLM 1.0\nt WWWW\n//\n")
+    for found in (read_jobs(tmp_path / "1abc_A"), read_jobs(write("x.fasta", ">1abc_A\nMKTA\n"), tmp_path)):
+        ((chain,),) = (job.chains for job in found.jobs)
+        rows = dict(zip(map(decode, chain.alignment.rows), chain.alignment.deletions.tolist(), strict=True))
+        assert rows == {"MKTA": [0] * 4, "MKSA": [0] * 4, "MR-A": [0, 0, 1, 0]} and found.jobs[0].name == "1abc_A"
+        assert list(chain.with_species.species)[1] == "HUMAN" and not found.problems
 
 
 def test_names_are_safe_and_distinct(write):

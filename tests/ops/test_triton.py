@@ -13,6 +13,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import foldspeed as fs
+from foldspeed.files import cache_folder
 from foldspeed.ops import choose
 from foldspeed.ops.cases import FAR, OPS, Case, Shape
 from foldspeed.ops.comparison import relative_errors
@@ -94,7 +95,7 @@ def test_auto_checks_an_op_once_and_a_later_process_remembers(forgetful, monkeyp
     # A checkpoint counts the tensors that are saved, and would notice those of the check.
     checkpoint(layer, x, use_reentrant=False).sum().backward()
     assert torch.equal(state, torch.get_rng_state())
-    (path,) = findings.folder().iterdir()
+    (path,) = cache_folder().iterdir()
     assert json.loads(path.read_text())["checks"] == {"transition torch.float32 training": ""}
     forgetful()
     monkeypatch.setattr(trust, "_miss", None)

@@ -1,5 +1,6 @@
 import json
 import sys
+from dataclasses import replace
 
 import gemmi
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 import foldspeed as fs
 from foldspeed.data import read_alignment
 from foldspeed.nn.base import randomise
-from foldspeed.predict.results import Results
+from foldspeed.predict.models import tag_of
 from foldspeed.protein.residues import decode
 from tests.support.models import CYTOCHROME, TEMPLATES, small_config
 
@@ -39,11 +40,9 @@ def test_the_files_hold_the_prediction(weights, tmp_path):
     assert (scores["max_pae"], scores["ptm"]) == (found.pae.max(), round(found.ptm, 2)) and found.plddt.std() > 0.1
 
 
-def test_released_models_are_named_as_colabfold_names_them(tmp_path):
-    assert (
-        Results(tmp_path, "a", "model_3_ptm", 0).scores.name == "a_scores_rank_001_alphafold2_ptm_model_3_seed_000.json"
-    )
-    assert Results(tmp_path, "a", "../x", 12).structure == tmp_path / "a_unrelaxed_rank_001_.._x_seed_012.pdb"
+def test_released_models_are_named_as_colabfold_names_them():
+    tags = [tag_of(replace(small_config(), name=name)) for name in ("model_3_ptm", "model_1_multimer_v3", "../x")]
+    assert tags == ["alphafold2_ptm_model_3", "alphafold2_multimer_v3_model_1", ".._x"]
 
 
 def test_the_same_inputs_give_the_same_bytes_and_each_setting_counts(weights, tmp_path):
@@ -55,7 +54,19 @@ def test_the_same_inputs_give_the_same_bytes_and_each_setting_counts(weights, tm
     plain = structure("plain")
     assert structure("plain") == structure("fasta", fasta, alignments=A3M.parent) == plain
     changes = [{"random_seed": 1}, {"num_recycle": 0}, {"msa_mode": "single_sequence"}, {"templates": TEMPLATES}]
-    assert len({plain, *(structure(str(i), **change) for i, change in enumerate(changes))}) == 5
+    changes += [{"num_ensemble": 2}, {"max_seq": 2}, {"max_extra_seq": 1}, {"initial_guess": CYTOCHROME[0]}]
+    assert len({plain, *(structure(str(i), **change) for i, change in enumerate(changes))}) == 9
+
+
+def test_dropout_is_off_unless_asked_for_and_follows_the_seed(tmp_path):
+    config = small_config().to_dict()
+    config["evoformer"] |= {"msa_dropout": 0.15, "pair_dropout": 0.25}
+    randomise(fs.AlphaFold(fs.config.Config.from_dict(config))).save(tmp_path / "weights.safetensors")
+    off, on, again = (
+        fs.predict(A3M, tmp_path / str(i), tmp_path, use_dropout=x, num_recycle=0)[0].chain.positions
+        for i, x in enumerate((False, True, True))
+    )
+    assert np.array_equal(on, again) and not np.allclose(on, off, atol=1e-2)
 
 
 def test_results_from_other_inputs_are_replaced_only_when_asked(weights, tmp_path):
@@ -77,15 +88,15 @@ def test_a_sequence_is_never_folded_alone_unasked_and_all_faults_come_first(weig
 
 
 def test_one_failed_job_does_not_stop_the_rest(weights, tmp_path, monkeypatch):
-    jobs = sys.modules["foldspeed.predict.jobs"]
-    fold = jobs.fold
+    ranking = sys.modules["foldspeed.predict.ranking"]
+    fold = ranking.fold
 
-    def failing(model, alignment, *arguments, **settings):
-        if alignment.rows.shape[1] == 5:
+    def failing(model, query, *arguments, **settings):
+        if query.lengths == [5]:
             raise MemoryError("out of memory")
-        return fold(model, alignment, *arguments, **settings)
+        return fold(model, query, *arguments, **settings)
 
-    monkeypatch.setattr(jobs, "fold", failing)
+    monkeypatch.setattr(ranking, "fold", failing)
     (fasta := tmp_path / "jobs.fasta").write_text(">a\nMKTAY\n>b\nMKTAYIAK\n")
     with pytest.raises(fs.FoldspeedError, match="1 of 2 jobs failed:\na: out of memory"):
         fs.predict(fasta, tmp_path / "out", weights, msa_mode="single_sequence")
@@ -97,9 +108,15 @@ def test_a_full_disk_leaves_no_structure_without_scores(weights, tmp_path, monke
         raise OSError("No space left on device")
 
     with monkeypatch.context() as patch, pytest.raises(OSError):
-        patch.setattr(sys.modules["foldspeed.predict.results"], "write_text", full)
+        patch.setattr(sys.modules["foldspeed.predict.ranking"], "write_text", full)
         fs.predict(A3M, tmp_path, weights)
-    assert [path.name for path in tmp_path.iterdir()] == [".lock"]
+    assert {path.name for path in tmp_path.iterdir()} <= {
+        ".lock",
+        "log.txt",
+        "config.json",
+        "cite.bibtex",
+        "summary.csv",
+    }
 
 
 def test_templates_are_refused_for_weights_that_never_saw_one(tmp_path):

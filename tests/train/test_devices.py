@@ -209,6 +209,6 @@ def test_ranks_with_jobs_of_their_own_are_refused(data, start, tmp_path):
 @pytest.mark.ci
 def test_prediction(data, start, tmp_path):
     settings = {"templates": TEMPLATES, "num_recycle": 1, "precision": "fp32", "device": "cpu"}
-    (one,), (many,) = (fs.predict(data / "d.a3m", tmp_path / str(n), start, devices=n, **settings) for n in (1, 2))
+    (one,), (many,) = (fs.predict(data / "d.a3m", tmp_path / str(n), start, dap=n, **settings) for n in (1, 2))
     assert many.structure_path.is_file() and many.ptm == pytest.approx(one.ptm, rel=1e-4)
     torch.testing.assert_close((many.chain.positions, many.pae), (one.chain.positions, one.pae), rtol=0, atol=2e-3)

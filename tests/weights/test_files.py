@@ -135,7 +135,11 @@ def test_other_kinds_of_file_are_named_and_never_unpickled(tmp_path):
     torch.save({"x": Marks()}, tmp_path / "openfold.pt")
     np.savez(tmp_path / "objects.npz", **{ROOT + "x": np.array([Marks()])})
     np.savez(
-        tmp_path / "multimer.npz", **{ROOT + "evoformer/~_relative_encoding/position_activations//bias": np.ones(1), ROOT + "a/left_gate//bias": np.ones(1)}
+        tmp_path / "multimer.npz",
+        **{
+            ROOT + "evoformer/~_relative_encoding/position_activations//bias": np.ones(1),
+            ROOT + "a/left_gate//bias": np.ones(1),
+        },
     )
     np.savez(tmp_path / "other.npz", x=np.ones(1))
     files = {

@@ -8,6 +8,8 @@ import typer
 
 import foldspeed
 from foldspeed.cli import display
+from foldspeed.cli.options import AUTO, BACKENDS, Alignments, Device, Devices, Out, listed, numbers, under_launcher
+from foldspeed.cli.predict import Command, predict
 from foldspeed.config import PRESETS
 from foldspeed.errors import FoldspeedError, SettingError
 from foldspeed.files import check_writable, write_text
@@ -18,19 +20,6 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-
-_AUTO = "auto is bf16 where the device is faster in it."
-_BACKENDS = "auto, native, triton, tiled or reference."
-
-Out = Annotated[Path, typer.Argument(metavar="OUT", help="The folder for the results. It is made if need be.")]
-Device = Annotated[str, typer.Option(help="auto, cpu, cuda, cuda:NUMBER or mps. auto is a GPU if there is one.")]
-Devices = Annotated[
-    int | None,
-    typer.Option(help="How many GPUs, or processes on the CPU. Under torchrun or srun, all that it started."),
-]
-Alignments = Annotated[
-    Path | None, typer.Option(help="An A3M file, or a folder of them, matched to FASTA records by sequence.")
-]
 
 
 def _print_version(wanted: bool) -> None:
@@ -48,15 +37,6 @@ def _options(
     pass
 
 
-def _under_launcher(devices: int | None) -> tuple[int | None, bool]:
-    """-> the number of devices, and whether this process speaks for the job."""
-    from foldspeed.parallel.world import seat
-
-    if (own := seat()) and devices in (None, own.local_size):
-        devices = own.size
-    return devices, not own or own.rank == 0 or devices == 1
-
-
 @app.command()
 def train(
     data: Annotated[
@@ -68,10 +48,10 @@ def train(
     ] = None,
     steps: Annotated[int, typer.Option(help="The step to stop at, counting those of earlier runs on OUT.")] = 1000,
     seed: Annotated[int | None, typer.Option(help="Fixes every random choice. 0 in a new run.")] = None,
-    weights: Annotated[Path | None, typer.Option(help="Start from these: DeepMind's .npz or our .safetensors.")] = None,
+    weights: Annotated[Path | None, typer.Option(help="Start from DeepMind's, OpenFold's or our own.")] = None,
     batch_size: Annotated[int | None, typer.Option(help="Examples in each step. 1 in a new run.")] = None,
-    precision: Annotated[str | None, typer.Option(help=f"auto, fp32, bf16 or fp16. {_AUTO}")] = None,
-    backend: Annotated[str | None, typer.Option(help=_BACKENDS)] = None,
+    precision: Annotated[str | None, typer.Option(help=f"auto, fp32, bf16 or fp16. {AUTO}")] = None,
+    backend: Annotated[str | None, typer.Option(help=BACKENDS)] = None,
     device: Device = "auto",
     devices: Devices = None,
     dap: Annotated[int, typer.Option(help="So many devices share each example, for longer crops.")] = 1,
@@ -86,7 +66,7 @@ def train(
     """Train or fine-tune a model. Run it again on the same OUT to resume."""
     spare_page_faults()
     with display.reporting(), display.Bar("Training") as bar:
-        devices, is_first = _under_launcher(devices)
+        devices, is_first = under_launcher(devices)
 
         def on_step(record: dict[str, Any]) -> None:
             bar.show(record["step"], steps, f"loss {record['loss']:.3f}")
@@ -114,46 +94,22 @@ def train(
         display.say(f"The weights are in {path}")
 
 
+app.command(cls=Command)(predict)
+
+
 @app.command()
-def predict(
-    input: Annotated[Path, typer.Argument(metavar="INPUT", help="A FASTA file, an A3M file, or a folder of them.")],
-    out: Out,
-    weights: Annotated[Path, typer.Option(help="DeepMind's .npz, our .safetensors, or the OUT of a training run.")],
-    alignments: Alignments = None,
-    msa_mode: Annotated[str | None, typer.Option(help="single_sequence folds without an alignment.")] = None,
-    custom_template_path: Annotated[
-        Path | None, typer.Option(help="A structure, or a folder of them, as templates.")
+def download(
+    data: Annotated[
+        Path | None, typer.Argument(metavar="[FOLDER]", help="It takes them in params/. By default the cache.")
     ] = None,
-    num_recycle: Annotated[int | None, typer.Option(help="By default the model's own: 3 for DeepMind's.")] = None,
-    random_seed: Annotated[int, typer.Option("--random-seed", "--seed", help="Fixes the sampling of the MSA.")] = 0,
-    overwrite: Annotated[
-        bool, typer.Option("--overwrite-existing-results", help="Replace results that came from other inputs.")
-    ] = False,
-    precision: Annotated[str, typer.Option(help=f"auto, fp32, bf16 or fp16. {_AUTO}")] = "auto",
-    backend: Annotated[str, typer.Option(help=_BACKENDS)] = "auto",
-    device: Device = "auto",
-    devices: Devices = None,
+    url: Annotated[str | None, typer.Option(help="A mirror of DeepMind's archive.")] = None,
 ) -> None:
-    """Predict structures: a PDB file with pLDDT as the B-factor, and scores in JSON, for each job."""
-    spare_page_faults()
-    with display.reporting(), display.Bar("Predicting") as bar:
-        devices, _ = _under_launcher(devices)
-        foldspeed.predict(
-            input,
-            out,
-            weights,
-            alignments=alignments,
-            msa_mode=msa_mode,
-            templates=custom_template_path or (),
-            num_recycle=num_recycle,
-            random_seed=random_seed,
-            precision=precision,
-            backend=backend,
-            device=device,
-            devices=1 if devices is None else devices,
-            overwrite=overwrite,
-            on_job=bar.show,
-        )
+    """Fetch DeepMind's weights: 5.3 GB, under CC BY 4.0. Run it again to go on after a break."""
+    from foldspeed.data.download import download
+
+    with display.reporting(), display.Bar("Downloading") as bar:
+        folder = download(data, url, lambda done, total: bar.show(done // 10**6, total // 10**6, "MB"))
+    display.say(f"The weights are in {folder}")
 
 
 @app.command()
@@ -173,17 +129,6 @@ def check(
     raise typer.Exit(1 if found.problems else 0)
 
 
-def _listed(text: str | None) -> list[str]:
-    return (text or "").replace(",", " ").split()
-
-
-def _numbers(text: str | None, flag: str) -> list[int]:
-    try:
-        return [int(item) for item in _listed(text)]
-    except ValueError:
-        raise SettingError(f"{flag} is {text!r}. Give whole numbers, with commas between them.") from None
-
-
 @app.command()
 def verify(
     ops: Annotated[
@@ -193,12 +138,23 @@ def verify(
     device: Device = "auto",
     precision: Annotated[str | None, typer.Option(help="Any of fp32, bf16 and fp16. By default all that run.")] = None,
     quick: Annotated[bool, typer.Option("--quick", help="Leave out the large sizes.")] = False,
+    weights: Annotated[Path | None, typer.Option(help="Check these instead, by folding a known protein.")] = None,
 ) -> None:
-    """Check every op of every backend on this machine against float64. Exits 1 on a miss."""
+    """Check every op of every backend on this machine against float64, or a file of weights. Exits 1 on a miss."""
+    if weights:
+        from foldspeed.predict.proof import LEAST_LDDT, lddt_of_weights
+
+        with display.reporting():
+            if ops or quick:
+                raise SettingError("--weights checks a whole model. Leave out the ops and --quick.")
+            score = lddt_of_weights(weights, backend or "auto", device, precision or "auto")
+        verdict = "passes" if score >= LEAST_LDDT else f"is below {LEAST_LDDT}"
+        display.say(f"Yeast cytochrome c: lDDT-Cα {score:.3f} against the experiment, which {verdict}.")
+        raise typer.Exit(0 if score >= LEAST_LDDT else 1)
     from foldspeed import verify
 
     with display.reporting():
-        plan = verify.plan(_listed(backend), device, _listed(precision), ops or (), quick)
+        plan = verify.plan(listed(backend), device, listed(precision), ops or (), quick)
         display.show_machine(plan.machine, plan.notes)
         outcomes = {}
         with display.Bar("Checking") as bar:
@@ -222,7 +178,7 @@ def bench(
         str | None, typer.Option(help="fp32, bf16, both, or fp16. By default fp32, and bf16 if it is fast.")
     ] = None,
     threads: Annotated[str | None, typer.Option(help="One count or several. By default torch's own.")] = None,
-    backend: Annotated[str, typer.Option(help=f"The one to measure: {_BACKENDS}")] = "auto",
+    backend: Annotated[str, typer.Option(help=f"The one to measure: {BACKENDS}")] = "auto",
     device: Device = "auto",
     against: Annotated[
         str | None,
@@ -256,14 +212,14 @@ def bench(
             check_writable(path)
         plan = bench.plan(
             subjects or (),
-            residues=_numbers(residues, "--residues") or [256],
+            residues=numbers(residues, "--residues") or [256],
             sequences=sequences,
-            modes=() if mode == "both" else _listed(mode),
-            precisions=["fp32", "bf16"] if precision == "both" else _listed(precision),
-            threads=_numbers(threads, "--threads"),
+            modes=() if mode == "both" else listed(mode),
+            precisions=["fp32", "bf16"] if precision == "both" else listed(precision),
+            threads=numbers(threads, "--threads"),
             backend=backend,
             device=device,
-            against=_listed(against),
+            against=listed(against),
             preset=preset,
             stock_allocator=stock_allocator,
         )

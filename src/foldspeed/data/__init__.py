@@ -11,7 +11,7 @@ from foldspeed.data.jobs import Job, Jobs, read_jobs
 from foldspeed.data.structure import read_structure
 from foldspeed.data.templates import Templates, align_template, read_templates
 from foldspeed.data.training import TrainingSet, read_training_set
-from foldspeed.data.writing import write_pdb
+from foldspeed.data.writing import write_pdb, write_structure
 
 __all__ = [
     "Example",
@@ -30,4 +30,5 @@ __all__ = [
     "read_training_set",
     "survey",
     "write_pdb",
+    "write_structure",
 ]

@@ -1,11 +1,12 @@
-"""Reading A3M alignments: capitals and '-' are columns, and lower-case letters are insertions."""
+"""Reading and writing A3M alignments: capitals and '-' are columns, and lower-case letters are insertions."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from foldspeed.data.fasta import JobChain, Record, as_query, split_records
+from foldspeed.data.stockholm import is_stockholm, stockholm_records
 from foldspeed.data.text import AnyPath, read_text
 from foldspeed.errors import InputError
 from foldspeed.protein.records import Alignment
@@ -16,22 +17,33 @@ _LAYOUT = re.compile(rf"\s*# ?({_NUMBERS})[ \t]+({_NUMBERS})[ \t]*\n")  # ColabF
 _ANNOTATION = re.compile(r"(ss_pred|ss_conf|ss_dssp|sa_dssp|aa_pred|aa_dssp)\b")  # HH-suite's, which are not sequences.
 _NOT_IN_A_QUERY = re.compile(r"[^A-Za-z.*\s]")
 _NOT_IN_A_ROW = re.compile(r"[^-A-Za-z.*\s]")
+_SPECIES = re.compile(
+    r"(?:tr|sp)\|\w{6,12}\|[A-Za-z0-9]+_([A-Za-z0-9]{1,5})(?:_\d+)?(?![^\s/])|.*?\b(?:OX|TaxID)=(\d+)"
+)
 _BLOCK = 2**20  # Characters converted at once, since their indices take eight bytes each.
 _COMPLEX_ROWS = "Each row of a complex holds every distinct chain side by side, with gaps for a chain that it lacks."
 
 
 def read_alignment(path: AnyPath) -> Alignment:
     """The alignment of one protein. Its first row is the query."""
-    first, *others = read_a3m(path)
-    if others:
+    return parse_alignment(path, read_text(path))
+
+
+def parse_alignment(path: AnyPath, text: str) -> Alignment:
+    first, *others = _chains(path, text)
+    if others or first.alignment is None:
         raise InputError(path, f"This aligns a complex of {len(others) + 1} proteins. Give the alignment of one.")
-    return first[0]
+    return first.alignment
 
 
-def read_a3m(path: AnyPath) -> list[tuple[Alignment, int]]:
-    """The alignment and the number of copies of each distinct chain."""
-    text = read_text(path)
-    records = [record for record in split_records(path, text) if not _ANNOTATION.match(record.header)]
+def a3m_chains(path: AnyPath) -> list[JobChain]:
+    """The distinct chains of the job that an A3M or Stockholm file stands for."""
+    return _chains(path, read_text(path))
+
+
+def _chains(path: AnyPath, text: str) -> list[JobChain]:
+    records = stockholm_records(path, text) if is_stockholm(text) else split_records(path, text)
+    records = [record for record in records if not _ANNOTATION.match(record.header)]
     if not records:
         raise InputError(path, "The file holds only annotation. Add the query and its hits.")
     records[0].refuse(path, _NOT_IN_A_QUERY)
@@ -47,17 +59,53 @@ def read_a3m(path: AnyPath) -> list[tuple[Alignment, int]]:
         rows[block], deletions[block] = _columns(sequences[block])
 
     if len(lengths) == 1:
-        return [(Alignment(rows, deletions), copies[0])]
-    chains, cuts = [], np.cumsum(lengths)[:-1]
-    for part, skipped, count in zip(np.hsplit(rows, cuts), np.hsplit(deletions, cuts), copies, strict=True):
-        present = (part != GAP).any(axis=1)
-        chains.append((Alignment(part[present], skipped[present]), count))
+        species = tuple(x[1] or x[2] if (x := _SPECIES.match(record.header)) else "" for record in records)
+        return [JobChain(query, copies[0], Alignment(rows, deletions, species if any(species) else None))]
+    cuts = np.cumsum(lengths)[:-1]
+    parts = list(zip(np.hsplit(rows, cuts), np.hsplit(deletions, cuts), strict=True))
+    present = np.array([(part != GAP).any(axis=1) for part, _ in parts])
+    firsts = {(records[i].header, sequences[i]): i for i in np.flatnonzero(present.sum(0) > 1)[::-1]}
+    paired = sorted(firsts.values())
+    chains = [
+        JobChain(decode(part[0]), count, Alignment(part[own], skipped[own]), Alignment(part[paired], skipped[paired]))
+        for (part, skipped), own, count in zip(parts, present, copies, strict=True)
+    ]
+    if len({chain.sequence for chain in chains}) < len(chains):
+        raise InputError(path, "Two of its chains are the same protein. List it once, with its number of copies.", 1)
     return chains
 
 
-def a3m_chains(path: AnyPath) -> list[JobChain]:
-    """The chains of the job that an A3M file stands for."""
-    return [JobChain(query_of(alignment), copies, alignment) for alignment, copies in read_a3m(path)]
+def stacked(alignments: Sequence[Alignment]) -> Alignment:
+    """Of one query."""
+    species = tuple(name for x in alignments for name in x.species or [""] * len(x.rows))
+    rows, deletions = np.concatenate([x.rows for x in alignments]), np.concatenate([x.deletions for x in alignments])
+    return Alignment(rows, deletions, species if any(species) else None)
+
+
+def a3m_text(chains: Sequence[JobChain]) -> str:
+    """In ColabFold's layout, which `a3m_chains` reads. Insertions are written as x: only their number is kept."""
+    names, gaps = [str(number) for number in range(101, 101 + len(chains))], ["-" * len(x.sequence) for x in chains]
+    lines = [f"#{','.join(str(len(x)) for x in gaps)}\t{','.join(str(x.copies) for x in chains)}"]
+    if len(chains) > 1:
+        rows = zip(*(_row_texts(x.paired) if x.paired else [x.sequence] for x in chains), strict=True)
+        for number, row in enumerate(rows):
+            lines += [f">paired_{number}" if number else ">" + "\t".join(names), "".join(row)]
+    for i, chain in enumerate(chains):
+        species = chain.alignment and chain.alignment.species
+        for number, text in enumerate(_row_texts(chain.alignment) if chain.alignment else [chain.sequence]):
+            own = species[number] if species and len(chains) == 1 else ""
+            name = f"{names[i]}_{number}" if number else names[i]
+            name = f"{name} OX={own}" if own.isdigit() else f"tr|{number:06}|HIT_{own}" if own else name
+            lines += [f">{name}", "".join([*gaps[:i], text, *gaps[i + 1 :]])]
+    return "\n".join(lines) + "\n"
+
+
+def _row_texts(alignment: Alignment) -> Iterator[str]:
+    for row, deletions in zip(alignment.rows, alignment.deletions, strict=True):
+        text = decode(row)
+        for column in np.flatnonzero(deletions)[::-1]:
+            text = text[:column] + "x" * deletions[column] + text[column:]
+        yield text
 
 
 def query_of(alignment: Alignment) -> str:

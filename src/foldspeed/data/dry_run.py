@@ -42,7 +42,7 @@ class Survey(Remarks):
                         {
                             "sequence": chain.sequence,
                             "copies": chain.copies,
-                            "msa_rows": len(chain.alignment.rows) if chain.alignment else 0,
+                            "msa_rows": chain.depth,
                         }
                         for chain in job.chains
                     ],
@@ -65,7 +65,9 @@ class Survey(Remarks):
 def survey(input: AnyPath, alignments: AnyPath | None = None) -> Survey:
     """Read a file or a folder. A folder with a structure anywhere in it is read as `train` reads it."""
     path, listing = Path(input), Remarks()
-    files = find_files(path, list(Kind), listing, recursive=True) if is_folder(path) else [path]
+    files = (
+        find_files(path, [Kind.FASTA, Kind.A3M, Kind.STRUCTURE], listing, recursive=True) if is_folder(path) else [path]
+    )
     kinds = [kind_of(file) for file in files]
     if Kind.STRUCTURE not in kinds:
         jobs = read_jobs(path, alignments)
@@ -74,7 +76,7 @@ def survey(input: AnyPath, alignments: AnyPath | None = None) -> Survey:
     # All three write to the same notes and problems.
     jobs = Jobs(notes=listing.notes, problems=listing.problems)
     training = TrainingSet(notes=listing.notes, problems=listing.problems)
-    collect_jobs([file for file in files if kind_of(file) is not Kind.STRUCTURE], alignments, jobs)
+    collect_jobs({file: [file] for file in files if kind_of(file) is not Kind.STRUCTURE}, alignments, jobs)
     found = Survey(_in_order(jobs), notes=listing.notes, problems=listing.problems)
     structures = _summarised(read_structures(files, found), found.structures)
     if not is_folder(path):

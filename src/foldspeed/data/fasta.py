@@ -1,7 +1,6 @@
 """The records of a FASTA file, which an A3M file shares, and the chains that a record asks for."""
 
 import re
-from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -29,6 +28,12 @@ class JobChain:
     sequence: str
     copies: int = 1
     alignment: Alignment | None = None
+    paired: Alignment | None = None  # Row by row with those of the job's other chains.
+    with_species: Alignment | None = None  # What to pair by species, if not `alignment`.
+
+    @property
+    def depth(self) -> int:
+        return len(self.alignment.rows) if self.alignment else 0
 
 
 class Record(NamedTuple):
@@ -67,16 +72,15 @@ def split_records(path: AnyPath, text: str) -> list[Record]:
     return records
 
 
-def record_chains(path: AnyPath, record: Record) -> list[JobChain]:
-    """The distinct chains of a FASTA record, in which ':' separates chains."""
+def record_sequences(path: AnyPath, record: Record) -> list[str]:
+    """The chains of a FASTA record, in which ':' separates chains."""
     record.refuse(path, _NOT_IN_A_JOB)
     parts = [part.rstrip("*") for part in record.letters().split(":")]
     if any("*" in part for part in parts):
         record.refuse(path, re.compile(r"\*"))
     if len(parts) > 1 and not all(parts):
         raise InputError(path, f"{record.header[:60]!r} has an empty chain. Remove the stray ':'.", record.line)
-    copies = Counter(as_query(path, record, part) for part in parts)
-    return [JobChain(sequence, count) for sequence, count in copies.items()]
+    return [as_query(path, record, part) for part in parts]
 
 
 def as_query(path: AnyPath, record: Record, letters: str) -> str:

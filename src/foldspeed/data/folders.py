@@ -1,7 +1,7 @@
 """Finding the files in a folder, and telling their kind from their names."""
 
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path
@@ -12,6 +12,8 @@ from foldspeed.errors import InputError
 class Kind(Enum):
     FASTA = (".fasta", ".fa", ".faa", ".fas")
     A3M = (".a3m", ".a2m")
+    STOCKHOLM = (".sto", ".stk", ".sth")
+    TABLE = (".csv", ".tsv")
     STRUCTURE = (".pdb", ".cif", ".ent", ".mmcif")
 
 
@@ -38,8 +40,18 @@ def is_folder(path: Path) -> bool:
     return os.path.isdir(path)  # noqa: PTH112
 
 
-def find_files(folder: Path, kinds: Collection[Kind], remarks: Remarks, *, recursive: bool = False) -> list[Path]:
-    """The files of these kinds, in an order that depends only on their names. All else is remarked on."""
+def find_files(
+    folder: Path,
+    kinds: Collection[Kind],
+    remarks: Remarks,
+    *,
+    recursive: bool = False,
+    also: Callable[[Path], bool] | None = None,
+) -> list[Path]:
+    """The files of these kinds, in an order that depends only on their names. All else is remarked on.
+
+    `also` picks files from the folders within it, when those are not read whole.
+    """
     extensions = ", ".join(extension for kind in kinds for extension in kind.value)
     visited = {folder.resolve()}
 
@@ -58,6 +70,8 @@ def find_files(folder: Path, kinds: Collection[Kind], remarks: Remarks, *, recur
                     yield path
                 else:
                     remarks.notes.append(f"{path}: skipped, as it does not end in one of {extensions}.")
+            elif also and (picked := sorted(x for x in path.glob("[!.]*") if also(x))):
+                yield from picked
             elif not recursive:
                 remarks.notes.append(f"{path}: skipped, as folders within the folder are not read.")
             elif path.resolve() in visited:

@@ -1,23 +1,29 @@
 """Laying known structures on a query, as its templates."""
 
-from collections.abc import Iterator, Sequence
+import functools
+import itertools
+import re
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from datetime import datetime
 from os import PathLike
 from pathlib import Path
 
 import numpy as np
 
-from foldspeed.data.folders import Kind, Remarks, find_files, is_folder
+from foldspeed.data.folders import Kind, Remarks, find_files, is_folder, stem_of
 from foldspeed.data.matching import CA, lay
 from foldspeed.data.pairwise import align, blosum62
 from foldspeed.data.structure import read_structure
-from foldspeed.data.text import AnyPath
+from foldspeed.data.text import AnyPath, read_text
 from foldspeed.errors import InputError
 from foldspeed.protein.records import Chain
 from foldspeed.protein.residues import encode
 
 _GAP_OPEN, _GAP_EXTEND = -11.0, -1.0  # BLAST's, for BLOSUM62.
 _RELATED = 45.0  # A score that unrelated proteins seldom reach.
+_OF_ITS_OWN = 0.6
 
 
 @dataclass
@@ -25,6 +31,7 @@ class Templates:
     """The templates on the query's columns, best first; a line on each; and a line on each file that gave none."""
 
     chains: list[Chain] = field(default_factory=list)
+    names: list[str] = field(default_factory=list)
     used: list[str] = field(default_factory=list)
     passed_over: list[str] = field(default_factory=list)
 
@@ -34,17 +41,25 @@ def align_template(template: Chain, query: str) -> Chain:
     return _aligned(template, query)[1]
 
 
-def read_templates(paths: AnyPath | Sequence[AnyPath], query: str, limit: int | None = None) -> Templates:
+def read_templates(
+    paths: AnyPath | Sequence[AnyPath],
+    query: str,
+    limit: int | None = None,
+    hits: Sequence[tuple[Path, str]] = (),
+    until: str | None = None,
+) -> Templates:
     """The best chain of each file, from files and folders, and at most `limit` of them.
 
-    A file that is named must be readable. One that is merely found in a folder is passed over if it is not.
+    A file that is named must be readable. One that is merely found in a folder is passed over if it is not. `hits` are
+    the files and chains that a search has found. Those released after the date `until` are passed over.
     """
     found = Templates()
     candidates = []
-    for path, chains in _structures([paths] if isinstance(paths, str | PathLike) else paths, found.passed_over):
+    # A peptide cannot reach the usual score even against itself.
+    enough = min(_RELATED, _OF_ITS_OWN * max(float(blosum62()[encode(query), encode(query)].sum()), 1.0))
+    own = _structures([paths] if isinstance(paths, str | PathLike) else paths, found.passed_over)
+    for path, chains in itertools.chain(own, _of_hits(hits, until, found.passed_over)):
         aligned = [_aligned(chain, query) for chain in chains]
-        # A peptide cannot reach the usual score even against itself.
-        enough = min(_RELATED, 2.0 * len(query))
         related = [chain for score, chain in aligned if score >= enough and chain.mask[:, CA].any()]
         if related:
             candidates.append((path, max(related, key=lambda chain: _worth(chain, query))))
@@ -57,10 +72,65 @@ def read_templates(paths: AnyPath | Sequence[AnyPath], query: str, limit: int | 
         resolved = chain.mask[:, CA] > 0
         identity = (encode(chain.sequence) == encode(query))[resolved].mean()
         found.chains.append(chain)
+        found.names.append(f"{stem_of(path)}_{chain.id}")
         found.used.append(
             f"{path}: chain {chain.id} covers {resolved.sum()} of {len(query)} residues, {identity:.0%} identical."
         )
     return found
+
+
+def hits_in(table: str, queries: Collection[str] | None = None) -> list[str]:
+    """The targets of an M8 table, such as 4faz_C, best first."""
+    rows = [cells for line in table.splitlines() if len(cells := line.split()) >= 12]
+    own = [cells for cells in rows if queries is None or cells[0] in queries]
+    return list(dict.fromkeys(cells[1] for cells in own if re.fullmatch(r"\w+_\w+", cells[1], re.ASCII)))
+
+
+def file_of_hit(folder: Path, hit: str) -> tuple[Path, str]:
+    """In a flat folder, or in one that is divided as the PDB's archive is. -> the file and the chain."""
+    entry, _, chain = hit.rpartition("_")
+    names = [
+        f"{x}.{kind}{end}" for x in (entry.lower(), entry.upper()) for kind in ("cif", "pdb") for end in ("", ".gz")
+    ]
+    paths = [parent / name for parent in (folder, folder / entry[1:3].lower()) for name in names]
+    return next((path for path in paths if path.exists()), paths[0]), chain
+
+
+def _of_hits(
+    hits: Sequence[tuple[Path, str]], until: str | None, passed_over: list[str]
+) -> Iterator[tuple[Path, list[Chain]]]:
+    for path, name in hits:
+        try:
+            if until and (date := _released(path)) > until:
+                passed_over.append(f"{path}: passed over, as its date is {date}, and the limit is {until}.")
+            else:
+                chains = _read(path)
+                yield path, [chain for chain in chains if chain.id == name] or chains
+        except InputError as problem:
+            passed_over.append(f"{problem} It was passed over.")
+
+
+def _released(path: Path) -> str:
+    """The first date in the history of its revisions. "unknown" sorts after all dates."""
+    text = read_text(path)
+    if history := re.search(r"_pdbx_audit_revision_history\.revision_date\s[^#]*", text):
+        return min(re.findall(r"\d{4}-\d\d-\d\d", history[0]), default="unknown")
+    with suppress(ValueError):
+        dates = re.findall(r"^REVDAT +\d+ +(\d\d-\w{3}-\d\d)", text, re.MULTILINE)
+        return min(datetime.strptime(date, "%d-%b-%y").date().isoformat() for date in dates)
+    return "unknown"
+
+
+def _read(path: Path) -> list[Chain]:
+    """Every job of a batch looks at the same files."""
+    with suppress(OSError):
+        return _read_once(path, path.stat().st_mtime_ns, path.stat().st_size)
+    return read_structure(path)
+
+
+@functools.lru_cache(maxsize=256)
+def _read_once(path: Path, *_: int) -> list[Chain]:
+    return read_structure(path)
 
 
 def _structures(paths: Sequence[AnyPath], passed_over: list[str]) -> Iterator[tuple[Path, list[Chain]]]:
@@ -71,7 +141,7 @@ def _structures(paths: Sequence[AnyPath], passed_over: list[str]) -> Iterator[tu
             raise InputError(given, "The folder holds no PDB or mmCIF file to use as a template. Check the path.")
         for path in files:
             try:
-                chains = read_structure(path)
+                chains = _read(path)
             except InputError as problem:
                 if path == given:
                     raise

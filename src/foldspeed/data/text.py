@@ -31,6 +31,10 @@ _COLOUR = re.compile(r"\x1b\[[\d;]*[mK]")  # Left by a coloured grep.
 _SAMPLE = 4096
 
 
+class EmptyFile(InputError):
+    """There is nothing in it to lose, so a batch can go on without it."""
+
+
 def read_text(path: AnyPath) -> str:
     """The text of a file, gzipped or not, with '\\n' for its line ends. It is never blank."""
     text = _decode(path, _read_bytes(path))
@@ -40,7 +44,7 @@ def read_text(path: AnyPath) -> str:
         text = text.replace(old, new)
     text = _COLOUR.sub("", text)
     if not text or text.isspace():
-        raise InputError(path, "The file is empty. Fill it in or remove it.")
+        raise EmptyFile(path, "The file is empty. Fill it in or remove it.")
     return text
 
 

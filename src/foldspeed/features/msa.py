@@ -22,7 +22,9 @@ _DELETION_MEAN = _PROFILE.stop
 _CHUNK_CELLS = 1 << 20  # How much of the alignment is worked on at once, so that memory does not grow with its depth.
 
 
-def msa_features(alignment: Alignment, samples: Sequence[MSASample], window: slice = slice(None), multimer: bool = False) -> Batch:
+def msa_features(
+    alignment: Alignment, samples: Sequence[MSASample], window: slice = slice(None), multimer: bool = False
+) -> Batch:
     """One pass for each sample. As in AlphaFold, rows are clustered on their whole length, then cut to `window`."""
     rows, deletions = alignment.rows[:, window], alignment.deletions[:, window]
     centres = np.stack([sample.cluster_rows for sample in samples])
@@ -97,7 +99,10 @@ def _describe_clusters(alignment: Alignment, sample: MSASample, window: slice, o
         numbers, nearest, weights = _shared_centres(sample.masked_msa, alignment.rows[members])
         members = members[numbers]
     else:
-        nearest, weights = nearest_centres(sample.masked_msa, alignment.rows[members]), np.ones(len(members), np.float32)
+        nearest, weights = (
+            nearest_centres(sample.masked_msa, alignment.rows[members]),
+            np.ones(len(members), np.float32),
+        )
     deletion_sums = deletions.flatten()
     for chunk in _chunks(len(members), length):
         # Flat indices, and values of the target's dtype, keep np.add.at on its fast path.

@@ -116,7 +116,10 @@ class AlphaFold(Layer):
             samples = [self._checked(x | {key: x[key][0] for key in PER_PASS if key in x}) for x in given]
             batch, n = samples[0], len(samples[0]["aatype"])
             if guess is not None and not recycled:
-                zeros = guess.new_zeros(n, self.config.msa.width), guess.new_zeros(()).expand(n, n, self.config.pair.width)
+                zeros = (
+                    guess.new_zeros(n, self.config.msa.width),
+                    guess.new_zeros(()).expand(n, n, self.config.pair.width),
+                )
                 recycled.append(Recycled(zeros[0], self.shards.split(zeros[1], 0), pseudo_beta(batch["aatype"], guess)))
             own_seeds = [seeds(x.get("dropout_seed"), 4, self.training, self.device) for x in samples]
             last, recycled = recycled, []
@@ -156,7 +159,7 @@ class AlphaFold(Layer):
     def _represent(
         self, batch: Batch, recycled: list[Recycled], own_seeds: Sequence[Tensor | None]
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """-> the MSA's columns, its first row and the pair. It empties `recycled`, so that its pair is freed once read."""
+        """-> the MSA's columns, its first row and the pair. It empties `recycled`, to free its pair once read."""
         mask, msa_mask = batch["seq_mask"], batch["msa_mask"]
         pair_mask, clusters = mask[:, None] * mask, len(msa_mask)
         template_seed, extra_seed, evoformer_seed, _ = own_seeds

@@ -64,7 +64,9 @@ class ComplexTemplateEmbedder(Layer):
         return Counter(t if is_filled else filled.index(False) for t, is_filled in enumerate(filled))
 
     def _pair_features(self, batch: Batch, t: int, rows: slice) -> Tensor:
-        aatype, atoms, known = (batch[f"template_{key}"][t] for key in ("aatype", "all_atom_positions", "all_atom_mask"))
+        aatype, atoms, known = (
+            batch[f"template_{key}"][t] for key in ("aatype", "all_atom_positions", "all_atom_mask")
+        )
 
         def own(x: Tensor) -> Tensor:
             return self.shards.split(x, 0)[rows]

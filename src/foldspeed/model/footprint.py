@@ -50,7 +50,7 @@ class Footprint:
         cures = [
             cure,
             *(["use --precision bf16"] if self.dtype == torch.float32 else []),
-            f"spread it over more devices with {'--dap' if self.training else '--devices'}",
+            "spread it over more devices with --dap",
             *(["use --backend auto"] if self.backend == "reference" else []),
         ]
         return (

@@ -48,7 +48,9 @@ class Heads(Layer):
         plddt = self.plddt(structure_single).softmax(-1) @ _centres(PLDDT_BINS, 100 / PLDDT_BINS, mask)
         if (head := self.pae) is None or self.training:
             return {"plddt": plddt}
-        members = mask[:, None] if chains is None else one_hot(chains - 1, int(chains.max()), mask.dtype) * mask[:, None]
+        members = (
+            mask[:, None] if chains is None else one_hot(chains - 1, int(chains.max()), mask.dtype) * mask[:, None]
+        )
         pae, counts = mask.new_empty(pair.shape[:2]), mask.new_empty(len(pair), members.shape[1], PAIR_BINS)
         for rows in bands(len(pair), pair.shape[1:].numel(), pair.device):
             chances = head(pair[rows].to(mask.dtype)).softmax(-1)

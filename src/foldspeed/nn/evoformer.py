@@ -160,7 +160,9 @@ class PairStack(_Stack):
     def __init__(
         self, config: TemplateConfig = _TEMPLATE, checkpoint_activations: bool = True, attention_first: bool = True
     ) -> None:
-        super().__init__([PairBlock(config.pair, attention_first) for _ in range(config.blocks)], checkpoint_activations)
+        super().__init__(
+            [PairBlock(config.pair, attention_first) for _ in range(config.blocks)], checkpoint_activations
+        )
         self.norm = nn.LayerNorm(config.pair.width)
 
     def forward(self, pair: Tensor, mask: Tensor, seed: Tensor | None = None, inplace: bool = False) -> Tensor:

@@ -212,7 +212,7 @@ def serve() -> None:
 
     class Forwarding(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
-            if own.rank == 0:
+            if own.rank == 0 or getattr(record, "from_any_rank", False):
                 send("log", record.name, record.levelno, record.getMessage())
 
     threading.Thread(target=end_with_the_caller, daemon=True).start()

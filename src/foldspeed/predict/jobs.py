@@ -1,182 +1,96 @@
-"""A batch of jobs, from the user's files to a folder of results."""
+"""From the user's files and flags to a batch that is known to be sound, and on to the ranks."""
 
-import hashlib
 import logging
-import os
-import time
-from collections.abc import Callable, Sequence
+import random
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
-import torch
-
-from foldspeed.data import Job, read_jobs, read_templates
-from foldspeed.errors import FoldspeedError, InputError, SettingError, is_out_of_memory, raise_problems
-from foldspeed.features import single_sequence
-from foldspeed.files import digest, output_folder
-from foldspeed.inject import accelerate
-from foldspeed.memory import available
-from foldspeed.model import AlphaFold, Footprint
+from foldspeed import report
+from foldspeed.data import Job, read_jobs
+from foldspeed.data.download import download
+from foldspeed.data.folders import is_folder
+from foldspeed.data.names import safe_name
+from foldspeed.data.text import AnyPath, EmptyFile
+from foldspeed.errors import InputError, raise_problems
 from foldspeed.ops import choose, device_for, dtype_for
-from foldspeed.parallel.axial import shard_layers
-from foldspeed.parallel.launch import Rank, count_ranks, launch
-from foldspeed.parallel.moves import GroupShards
+from foldspeed.parallel.launch import count_ranks, launch
 from foldspeed.parallel.wrapper import check_plan
-from foldspeed.predict.folding import Prediction, fold
-from foldspeed.predict.results import Results
-from foldspeed.protein.records import Alignment, Chain
-from foldspeed.weights import find_weights
+from foldspeed.predict.batch import Batch, run
+from foldspeed.predict.folding import Prediction
+from foldspeed.predict.models import files_for
+from foldspeed.predict.preparing import Sources
+from foldspeed.predict.relaxing import check_relaxing
+from foldspeed.predict.settings import Settings
 
 log = logging.getLogger(__name__)
 
-_Path = str | os.PathLike[str]
-
-
-class _Settings(NamedTuple):
-    weights: Path
-    templates: _Path | Sequence[_Path]
-    num_recycle: int | None
-    random_seed: int
-    dtype: torch.dtype
-    backend: str
-    overwrite: bool
-
-
-class _Work(NamedTuple):
-    alignment: Alignment
-    templates: list[Chain]
-    results: Results
-    inputs: str
-
 
 def predict(
-    input: _Path,
-    out: _Path,
-    weights: _Path,
+    input: AnyPath,
+    out: AnyPath,
+    weights: AnyPath | None = None,
     *,
-    alignments: _Path | None = None,
-    msa_mode: str | None = None,
-    templates: _Path | Sequence[_Path] = (),
-    num_recycle: int | None = None,
-    random_seed: int = 0,
-    precision: str = "auto",
-    backend: str = "auto",
-    device: str = "auto",
-    devices: int = 1,
-    overwrite: bool = False,
     on_job: Callable[[int, int], None] | None = None,
+    keep_results: bool = True,
+    **given: Any,
 ) -> list[Prediction]:
-    """Fold each job of a FASTA file, an A3M file or a folder of them, and write its structure and scores to `out`.
+    """Fold each job of a file or a folder, and write its results to `out`. -> the best of each, in the input's order.
 
-    A FASTA record takes the alignment of its sequence from `alignments`, or none if `msa_mode` is "single_sequence".
-    All input is checked before the first job, and so is the memory that each needs. If a job then fails, the others
-    finish, and an error lists the failures. `on_job` is given the number of jobs done and the number in all.
-
-    Several `devices` share the rows of each job, which makes room for longer chains. A failure then ends them all.
+    The other arguments are the fields of `Settings`, which are named as the command's flags. All input is checked
+    before the first job, and so is the memory that each needs. If a job then fails, the others finish, and an error
+    lists the failures. Jobs that `out` has finished are read from there. `on_job` is given the number done and the
+    number in all. With `keep_results=False` nothing is returned, which spares a large batch's memory.
     """
-    if msa_mode not in (None, "single_sequence"):
-        raise SettingError(f"The only MSA mode is single_sequence, not {msa_mode!r}. Give alignments as A3M files.")
-    if msa_mode and alignments is not None:
-        raise SettingError("single_sequence would ignore the alignments. Give one or the other.")
-    for name, value in (("number of recycles", num_recycle or 0), ("seed", random_seed)):
-        if not 0 <= value < 2**63:
-            raise SettingError(f"The {name} cannot be {value}. Give a whole number from 0 to 2**63 - 1.")
-    place = device_for(device, backend)
-    dtype = dtype_for(precision, backend, place)
-    choose(backend, place, dtype)
-    check_plan(count := count_ranks(devices))
-    jobs = _read(input, alignments, msa_mode)
-    settings = _Settings(find_weights(weights), templates, num_recycle, random_seed, dtype, backend, overwrite)
-    return launch(partial(_predict, jobs, Path(out), settings), count, place, on_job)
-
-
-def _predict(jobs: list[tuple[Job, Alignment]], out: Path, given: _Settings, rank: Rank) -> list[Prediction]:
-    weights, templates, num_recycle, random_seed, dtype, backend, overwrite = given
-    world, place, choice = rank.world, rank.device, choose(backend, rank.device, dtype)
-    model = accelerate(AlphaFold.from_file(weights).to(place), backend)
-    if world.size > 1:
-        shard_layers(model, GroupShards(torch.distributed.group.WORLD))
-    config = model.config
-    if templates and config.templates is None:
-        raise SettingError(f"{config.name} reads no templates. Leave them out, or use the weights of model 1 or 2.")
-    if templates and model.templates is not None and not model.templates.output.weight.any():
-        raise InputError(weights, "These weights were never trained with templates. Leave the templates out.")
-    recycles = config.features.recycles if num_recycle is None else num_recycle
-    settings = f"{digest(weights)} {recycles}"
-
-    work, too_large, free = [], [], min(world.gather(available(place) / rank.neighbours))
-    for job, alignment in jobs:
-        laid = read_templates(templates, job.chains[0].sequence, config.features.templates)
-        for line in (*laid.used, *laid.passed_over):
-            log.info(f"{job.name}, template {line}")
-        results = Results(out, job.name, config.name, random_seed)
-        work.append(_Work(alignment, laid.chains, results, _digest(settings, alignment, laid.chains)))
-        rows, residues = alignment.rows.shape
-        sizes = residues, rows, len(laid.chains), recycles
-        footprint = Footprint(config, choice.backend, dtype, *sizes, on_gpu=place.type != "cpu", dap=world.size)
-        if shortfall := footprint.shortfall(free, "Fold its domains apart"):
-            too_large.append(InputError(job.source, f"{job.name} does not fit. {shortfall}", job.line))
-    if len(set(world.gather((out.name, random_seed, dtype, *((x.results.job, x.inputs) for x in work))))) > 1:
-        raise SettingError("The ranks were given different jobs or flags. To let each work alone, pass --devices 1.")
-    raise_problems(too_large)
-
-    def check_folder() -> None:
-        cure = "It is from other inputs or weights. Choose another folder, or pass --overwrite-existing-results."
-        taken = [each.results for each in work if not overwrite and each.results.would_replace_another(each.inputs)]
-        raise_problems([InputError(results.structure, cure) for results in taken])
-
-    with world.first_holds(output_folder(out)):
-        world.first(check_folder)
-        log.info(
-            f"Predicting with {config.name} on {choice} in {str(dtype).removeprefix('torch.')}. Jobs: {len(work)}. "
-            f"Device: {place}.{f' Ranks: {world.size}.' * (world.size > 1)}"
+    settings = Settings(**given)
+    place = device_for(settings.device, settings.backend)
+    choose(settings.backend, place, dtype := dtype_for(settings.precision, settings.backend, place))
+    check_plan(
+        count := count_ranks(max(1, settings.dap) if settings.devices is None else settings.devices), settings.dap
+    )
+    if settings.relaxed:
+        check_relaxing(settings)
+    jobs, skipped = _read(input, settings)
+    if settings.download_weights and not settings.msa_only:
+        download(settings.data, on_bytes=partial(_tell_of_download, set()))
+    kinds = set() if settings.msa_only else {len(job.order) > 1 for job in jobs}
+    files = {is_complex: files_for(weights, is_complex, settings) for is_complex in sorted(kinds)}
+    if not report.can_plot():
+        log.warning(
+            "There will be no PNG plots without matplotlib. Install the extra `plot`, or: pip install matplotlib"
         )
-        predictions, failures = [], []
-        for done, each in enumerate(work):
-            rank.report(done, len(work))
-            started = time.monotonic()
-            try:
-                folded = fold(model, each.alignment, each.templates, seed=random_seed, recycles=recycles, dtype=dtype)
-                predictions.append(folded if world.rank else each.results.write(folded, each.inputs))
-            except (FoldspeedError, MemoryError, RuntimeError) as error:
-                halving = "--precision bf16 or " if dtype == torch.float32 else ""
-                cure = f"out of memory. Fold its domains apart, or use {halving}a larger machine."
-                failures.append(f"{each.results.job}: {cure if is_out_of_memory(error) else error}")
-                if world.size > 1:  # The other ranks are in the middle of this job.
-                    if is_out_of_memory(error):
-                        raise FoldspeedError(failures[-1]) from error
-                    raise
-                log.warning(failures[-1])
-            else:
-                seconds = time.monotonic() - started
-                ptm = "" if folded.ptm is None else f" pTM={folded.ptm:.3f}"
-                log.info(f"{each.results.structure} pLDDT={folded.plddt.mean():.1f}{ptm} ({seconds:.1f} s)")
-    if failures:
-        raise FoldspeedError("\n".join([f"{len(failures)} of {len(work)} jobs failed:", *failures]))
-    return predictions
+
+    turns = list(range(len(jobs)))
+    if settings.sort_queries_by == "length":
+        turns.sort(key=lambda number: jobs[number].residues)
+    elif settings.sort_queries_by == "random":
+        random.Random(settings.random_seed).shuffle(turns)
+    batch = Batch(jobs, turns, Path(out), files, settings, dtype, keep_results, [str(x) for x in skipped])
+    return launch(partial(run, batch), count, place, on_job)
 
 
-def _read(input: _Path, alignments: _Path | None, msa_mode: str | None) -> list[tuple[Job, Alignment]]:
-    found, jobs = read_jobs(input, alignments), []
+def _read(input: AnyPath, settings: Settings) -> tuple[list[Job], list[EmptyFile]]:
+    """-> also the empty files of a folder, which fail by themselves."""
+    sources = Sources(settings)
+    found = read_jobs(input, settings.alignments, may_search=sources.searcher is not None)
     for job in found.jobs:
-        (chain,) = job.chains
-        if alignment := single_sequence(chain.sequence) if msa_mode else chain.alignment:
-            jobs.append((job, alignment))
-        else:
-            choices = (
-                f"{job.name} has no alignment. Give its A3M file as the input or with --alignments, or pass "
-                "--msa-mode single_sequence to fold it alone, which is much less accurate."
-            )
-            found.problems.append(InputError(job.source, choices, job.line))
-    raise_problems(found.problems)
+        try:
+            sources.check(job)
+        except InputError as problem:
+            found.problems += [problem] * (str(problem) not in map(str, found.problems[-1:]))
+    empty = [x for x in found.problems if isinstance(x, EmptyFile) and found.jobs and is_folder(Path(input))]
+    raise_problems([x for x in found.problems if x not in empty])
     for note in found.notes:
         log.warning(note)
-    return jobs
+    if not settings.jobname_prefix:
+        return found.jobs, empty
+    digits, prefix = len(str(len(found.jobs))), safe_name(settings.jobname_prefix)
+    return [replace(job, name=f"{prefix}_{number:0{digits}}") for number, job in enumerate(found.jobs)], empty
 
 
-def _digest(settings: str, alignment: Alignment, templates: Sequence[Chain]) -> str:
-    state = hashlib.sha256(f"{settings} {alignment.rows.shape} {[chain.sequence for chain in templates]}".encode())
-    for array in (alignment.rows, alignment.deletions, *(chain.positions for chain in templates)):
-        state.update(array.tobytes())
-    return state.hexdigest()
+def _tell_of_download(told: set[int], done: int, total: int) -> None:
+    if (tenths := 10 * done // total) not in told:
+        told.add(tenths)
+        log.info(f"{done / 1e9:.1f} of {total / 1e9:.1f} GB")

@@ -20,7 +20,12 @@ def _under(theirs: str, ours: str, names: Mapping[str, str]) -> dict[str, str]:
 
 def _multiplication(a: str, b: str) -> dict[str, str]:
     operands = {"linear_a_p": a, "linear_a_g": f"{a}_gate", "linear_b_p": b, "linear_b_g": f"{b}_gate"}
-    return operands | {"layer_norm_in": "norm", "layer_norm_out": "product_norm", "linear_z": "output", "linear_g": "gate"}
+    return operands | {
+        "layer_norm_in": "norm",
+        "layer_norm_out": "product_norm",
+        "linear_z": "output",
+        "linear_g": "gate",
+    }
 
 
 _PAIR = {

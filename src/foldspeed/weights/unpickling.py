@@ -31,7 +31,7 @@ class _Unpickler(pickle.Unpickler):
         if (module, name) == ("collections", "OrderedDict"):
             return lambda *items: OrderedDict(*items)
         if (module, name) == ("torch._utils", "_rebuild_tensor_v2"):
-            return lambda *layout: torch._utils._rebuild_tensor_v2(*layout[:4], False, OrderedDict())
+            return lambda data, start, shape, strides, *_: torch._utils._rebuild_tensor(data, start, shape, strides)
         if (module, name) == ("torch._utils", "_rebuild_parameter"):
             return lambda tensor, *_: tensor
         return type("Inert", (_Inert,), {})

@@ -6,8 +6,9 @@ from torch import Tensor
 
 from foldspeed.features import Batch
 from foldspeed.model.embedders import squared_distances
-from foldspeed.model.heads import PAE_BIN_WIDTH, PAIR_BINS, PLDDT_BINS
+from foldspeed.model.heads import PAIR_BINS, PLDDT_BINS
 from foldspeed.model.loss.geometry import squared_errors, true_backbone
+from foldspeed.protein.confidence import PAE_BIN_WIDTH
 from foldspeed.protein.frames import Frames
 from foldspeed.protein.residues import ATOM_INDEX
 from foldspeed.protein.scores import lddt

@@ -6,20 +6,14 @@ All of it can be found out again, so a file that cannot be read or written costs
 import functools
 import hashlib
 import json
-import os
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from foldspeed.files import write_text
+from foldspeed.files import cache_folder, write_text
 from foldspeed.ops.triton.cards import Card
 
 FORMAT = 1
-
-
-def folder() -> Path:
-    own = os.environ.get("FOLDSPEED_CACHE")
-    return Path(own or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "foldspeed")).expanduser()
 
 
 class Findings:
@@ -52,6 +46,6 @@ def findings(card: Card) -> Findings:
     for source in sorted(Path(__file__).parent.rglob("*.py")):
         digest.update(source.read_bytes())
     try:
-        return Findings(card, folder() / f"triton-{digest.hexdigest()[:16]}.json")
+        return Findings(card, cache_folder() / f"triton-{digest.hexdigest()[:16]}.json")
     except RuntimeError:  # The user has no home.
         return Findings(card, None)
