@@ -124,7 +124,7 @@ def test_a_row_may_name_its_alignment_and_templates(write):
 def test_one_alignment_for_each_protein_serves_many_pairs(write, tmp_path):
     for name, text in {"a": a3m("MKTA", 3), "b": a3m("GSH", 2), "c": a3m("WWA", 1)}.items():
         write(f"msas/{name}.a3m", text)
-    write("msas/bc.a3m", "#3,3\t1,1\n>101\t102\nGSHWWA\n>pair\nGTHWFA\n")
+    write("msas/bc.a3m", "#3,3\t1,1\n>101\t102\nGSHWWA\n>pair\nGTHWFA\n>b\nGAH---\n")
     ab, cb = read_jobs(write("x.fasta", ">ab\nMKTA:GSH\n>cb\nWWA:GSH\n"), tmp_path / "msas").jobs
     assert [(x.depth, x.paired) for x in ab.chains] == [(3, None), (2, None)]
     assert [decode(x.paired.rows[1]) for x in cb.chains] == ["WFA", "GTH"]

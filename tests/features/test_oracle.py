@@ -6,12 +6,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from foldspeed.features.templates import side_by_side, template_features
 from torch.testing import assert_close
 
 from foldspeed.config import FeatureConfig
 from foldspeed.data.a3m import parse_alignment
 from foldspeed.features import PER_PASS, MSASample, complex_features, pad, prediction_features, training_features
+from foldspeed.features.chains import side_by_side, template_features
 from foldspeed.features.msa import msa_features
 from foldspeed.features.pairing import merge, pair_by_species
 from foldspeed.protein.records import Alignment, Chain
@@ -70,13 +70,17 @@ def test_pairing_and_the_multimers_features_are_deepminds():
     own = [parse_alignment("", str(raw[f"chain{i}/a3m"])) for i in range(2)]
     merged, known = merge(own, pair_by_species(own, order), order)
     for ours, key in ((merged.rows, "msa"), (merged.deletions, "deletion_matrix"), (known, "bert_mask")):
-        np.testing.assert_array_equal(ours, raw[key], key)
+        np.testing.assert_array_equal(ours, raw[key][raw["msa_mask"].any(1)], key)
 
     parts = [[raw[f"chain{i}/template_{part}"] for part in ("sequences", "positions", "mask")] for i in order]
     templates = [[Chain(str(sequence), *atoms) for sequence, *atoms in zip(*x, strict=True)] for x in parts]
     batch = complex_features([34, 11], order, merged.rows[0], True)
     batch |= template_features(side_by_side(templates, [34, 11, 11], 4, "A"))
-    batch = pad(batch | msa_features(merged, read_samples("multimer", 56), multimer=True), extra_rows=88)
+    samples = [  # Theirs also list the rows of padding.
+        MSASample(x.cluster_rows, x.extra_rows[x.extra_rows < len(known)], x.masked_msa, x.bert_mask)
+        for x in read_samples("multimer", 56)
+    ]
+    batch = pad(batch | msa_features(merged, samples, multimer=True), extra_rows=88)
     expected = read_tensors("multimer", "feat/")
     assert_close({key: batch[key] for key in expected}, expected, atol=3e-7, rtol=0)
 

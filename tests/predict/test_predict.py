@@ -58,12 +58,9 @@ def test_the_same_inputs_give_the_same_bytes_and_each_setting_counts(weights, tm
     assert len({plain, *(structure(str(i), **change) for i, change in enumerate(changes))}) == 9
 
 
-def test_dropout_is_off_unless_asked_for_and_follows_the_seed(tmp_path):
-    config = small_config().to_dict()
-    config["evoformer"] |= {"msa_dropout": 0.15, "pair_dropout": 0.25}
-    randomise(fs.AlphaFold(fs.config.Config.from_dict(config))).save(tmp_path / "weights.safetensors")
+def test_dropout_is_off_unless_asked_for_and_follows_the_seed(weights, tmp_path):
     off, on, again = (
-        fs.predict(A3M, tmp_path / str(i), tmp_path, use_dropout=x, num_recycle=0)[0].chain.positions
+        fs.predict(A3M, tmp_path / str(i), weights, use_dropout=x, num_recycle=0)[0].chain.positions
         for i, x in enumerate((False, True, True))
     )
     assert np.array_equal(on, again) and not np.allclose(on, off, atol=1e-2)

@@ -51,7 +51,7 @@ class Library:
     def __init__(self, wanted: Collection[str], remarks: Remarks) -> None:
         self._wanted, self._remarks = wanted, remarks
         self._files: dict[str, list[Path]] = defaultdict(list)
-        self._deepest: dict[str, tuple[Path, JobChain]] = {}
+        self._best: dict[str, tuple[tuple[bool, int], Path, JobChain]] = {}
         self._complexes: dict[frozenset[str], tuple[Path, dict[str, JobChain]]] = {}
         self._index: QueryIndex | None = None
         self._offered: set[Path] = set()
@@ -71,9 +71,10 @@ class Library:
         self._offered.add(path.resolve())
         for chain in chains:
             self._files[chain.sequence].append(path)
-            held = self._deepest.get(chain.sequence)
-            if chain.sequence in self._wanted and (held is None or chain.depth > held[1].depth):
-                self._deepest[chain.sequence] = path, chain
+            # A protein's own comes before one that is cut from a complex, which has rows chosen for the partner.
+            worth, held = (len(chains) == 1 < chain.depth, chain.depth), self._best.get(chain.sequence)
+            if chain.sequence in self._wanted and (held is None or worth > held[0]):
+                self._best[chain.sequence] = worth, path, chain
         if len(chains) > 1 and all(chain.sequence in self._wanted for chain in chains):
             self._complexes.setdefault(frozenset(x.sequence for x in chains), (path, {x.sequence: x for x in chains}))
 
@@ -84,12 +85,12 @@ class Library:
             return tuple(replace(together[1].get(x.sequence, x), copies=x.copies) for x in chains)
         found = []
         for chain in chains:
-            if chain.alignment is None and chain.sequence in self._deepest:
-                path, deepest = self._deepest[chain.sequence]
+            if chain.alignment is None and chain.sequence in self._best:
+                _, path, best = self._best[chain.sequence]
                 if (count := len(self._files[chain.sequence])) > 1:
-                    self._remarks.notes.append(f"{place}: {count} alignments match, and the deepest is used, {path}.")
+                    self._remarks.notes.append(f"{place}: {count} alignments match, and {path} is used.")
                 self.used[path].add(make_up(chains))
-                chain = replace(deepest, copies=chain.copies, paired=None)
+                chain = replace(best, copies=chain.copies, paired=None)
             found.append(chain)
         return tuple(found)
 

@@ -22,7 +22,7 @@ from foldspeed.errors import FoldspeedError, InputError, SettingError, is_out_of
 from foldspeed.files import digest, output_folder
 from foldspeed.inject import accelerate
 from foldspeed.memory import available
-from foldspeed.model import AlphaFold, Footprint
+from foldspeed.model import AlphaFold, AlphaFoldLoss, Footprint
 from foldspeed.ops import Choice, choose, device_for, dtype_for
 from foldspeed.parallel.launch import Rank, count_ranks, launch
 from foldspeed.parallel.world import World
@@ -73,6 +73,8 @@ def train(
         if value is not None and not least <= value < 2**63:
             raise SettingError(f"The {name} cannot be {value}. Give a whole number from {least} to 2**63 - 1.")
     config = named_preset(preset) if isinstance(preset, str) else preset
+    if config:
+        AlphaFoldLoss(config)  # It refuses what cannot be trained.
     place, *_ = _arithmetic(precision or "auto", backend or "auto", device)
     scaler_for(loss_scaling)  # It refuses bad ones.
     count = count_ranks(max(1, dap) if devices is None else devices)
