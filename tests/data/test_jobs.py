@@ -4,6 +4,7 @@ import pytest
 
 from foldspeed.data import read_jobs
 from foldspeed.protein.residues import decode
+from tests.support.models import CYTOCHROME
 
 SEQUENCE = "MKTAYIAKQRQISFVKSHFSRQ"
 
@@ -196,3 +197,28 @@ def test_missing_alignments_are_a_problem_only_if_named(write, tmp_path):
     path = write("x.fasta", ">x\nMKT\n")
     assert read_jobs(path).jobs[0].chains[0].alignment is None
     assert "no such file" in read_jobs(path, tmp_path / "gone").problems[0].message
+
+
+@pytest.mark.parametrize("line", ["#4,3", "#4,3\t1,1,", "#4,3\\t1,1", "#4,3\t1 1", "#4,3\t1,1 # mine", "#7\\t2"])
+def test_a_mistyped_layout_is_not_read_as_one_chain(write, line):
+    (problem,) = read_jobs(write("x.a3m", f"# From my screen\n{line}\n>101\t102\nMKTAGSH\n")).problems
+    assert problem.line == 2 and "lengths and then the copies" in problem.message
+
+
+def test_a_layout_may_follow_a_comment(write):
+    found = read_jobs(write("x.a3m", "# A -> B\n#4,3\t1,2\n>101\t102\nMKTAGSH\n"))
+    assert summary(found.jobs) == [("x", [("MKTA", 1), ("GSH", 2)])]
+
+
+def test_in_a_folder_a_single_record_is_named_as_its_file(write, tmp_path):
+    path, _ = write("lysozyme.fasta", ">sp|P1|X\nMKT\n"), write("more.fasta", ">a\nMKT\n>b\nGSH\n")
+    assert [x.name for x in read_jobs(tmp_path).jobs + read_jobs(path).jobs] == ["lysozyme", "a", "b", "sp_P1_X"]
+
+
+def test_a_folder_of_structures_gives_jobs_and_a_break_is_noted(write, tmp_path):
+    atoms = [x for x in gzip.decompress(CYTOCHROME[0].read_bytes()).decode().splitlines() if x.startswith("ATOM")]
+    for name, left_out in (("broken", range(20, 24)), ("whole", ())):
+        write(f"{name}.pdb", "\n".join(x for x in atoms if int(x[22:26]) not in left_out))
+    found = read_jobs(tmp_path)
+    assert [(x.name, x.residues) for x in found.jobs] == [("broken", 104), ("whole", 108)]
+    assert ["broken.pdb: chain A is broken" in note for note in found.notes] == [True]

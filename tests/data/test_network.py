@@ -70,7 +70,7 @@ def test_a_failure_names_the_server_and_caches_nothing(settings, message, tmp_pa
 
 def test_a_stored_search_is_read_and_a_damaged_one_is_made_again(tmp_path):
     client = server.Server("http://127.0.0.1:1", "mmseqs2_uniref")  # It is never asked.
-    (folder := tmp_path / "cache/searches-1").mkdir(parents=True)
+    (folder := tmp_path / "cache/searches-1").mkdir(parents=True, exist_ok=True)
     (folder / "5d6f78038f5395cd12f09de61761762d61c6d9e46684a8a996f7a691dc9e77b6.json").write_text(
         '[">101\\nMKT\\n>hit\\nMRT\\n", ""]'
     )

@@ -20,7 +20,7 @@ from foldspeed import report
 from foldspeed.data import read_jobs, read_structure, write_structure
 from foldspeed.data.writing import chain_ids
 from foldspeed.features import complex_features, prediction_features
-from foldspeed.features.alignments import single_sequence
+from foldspeed.features.alignments import single_sequence, unique_rows
 from foldspeed.nn.base import randomise
 from foldspeed.predict import Query, Settings, fold
 from foldspeed.predict.models import features_for, files_for
@@ -29,7 +29,7 @@ from foldspeed.protein.confidence import ipsae
 from foldspeed.protein.records import Chain
 from foldspeed.protein.residues import decode, encode
 from tests.support.models import ASSETS, CYTOCHROME, TEMPLATES, small_config
-from tests.support.servers import MMseqs, serving
+from tests.support.servers import MMseqs, archive, serving
 
 X, Y = "MKTAYIAKQR", "GSHMLEDP"
 ALONE = {"msa_mode": "single_sequence"}
@@ -209,13 +209,99 @@ def test_a_screen_searches_each_protein_once_and_its_alignments_serve_offline(mu
     assert [decode(x.paired.rows[1]) for x in job.chains] == ["P" + X[1:], "P" + Y[1:]]
 
 
-def test_a_failed_search_fails_only_its_job(multimer, fasta, tmp_path):
+def test_a_failed_search_fails_only_its_job_and_another_server_can_finish(multimer, fasta, tmp_path):
     with (
         serving(MMseqs({"/ticket/msa": [{"status": "ERROR"}]})) as url,
         pytest.raises(fs.FoldspeedError, match="1 of 2"),
     ):
         fs.predict(fasta(a=Y, b=X), tmp_path / "out", multimer, host_url=url)
     assert [path.name for path in (tmp_path / "out").glob("*.done.txt")] == ["b.done.txt"]
+    with serving(other := MMseqs()) as url:
+        fs.predict(fasta(a=Y, b=X), tmp_path / "out", multimer, host_url=url)
+    assert [list(some) for _, some in other.submitted] == [[Y]]
+
+
+def test_alignments_that_were_brought_are_not_sent_and_not_overwritten(multimer, fasta, tmp_path):
+    texts = {"xy.a3m": f">mine\n{X}\n>hit OX=1\nAaa{X[1:]}\n", "y.a3m": f">y\n{Y}\n", "cite.bibtex": "@book{mine}"}
+    (out := tmp_path / "out").mkdir()
+    for name, text in texts.items():
+        (out / name).write_text(text)
+    jobs, settings = fasta(xy=f"{X}:{Y}"), {"weights": multimer, "alignments": out, "overwrite": True}
+    with serving(stand_in := MMseqs()) as url:
+        fs.predict(jobs, out, host_url=url, search_templates=True, **settings)
+    assert not stand_in.submitted and {name: (out / name).read_text() for name in texts} == texts
+    assert "2 + 1, and 0 are paired" in (out / "log.txt").read_text()
+    with pytest.raises(fs.FoldspeedError, match="No rows pair"):
+        fs.predict(jobs, out, pair_mode="paired", **settings)
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({}, [3, 3, 3]),
+        ({"pair_strategy": "complete"}, [2, 3, 3]),
+        ({"pair_mode": "unpaired"}, [1, 3, 3]),
+        ({"pair_mode": "paired", "pair_strategy": "complete"}, [2, 2, 2]),
+    ],
+)
+def test_pairing_follows_its_flags(fasta, tmp_path, settings, expected):
+    for x, species in ((X, "12"), (Y, "12"), ("WWAW", "1")):
+        hits = "".join(f">hit OX={each}\n{'CD'[int(each) - 1]}{x[1:]}\n" for each in species)
+        (tmp_path / f"{x}.a3m").write_text(f">q\n{x}\n{hits}")
+    jobs = fasta(a=f"{X}:{Y}:WWAW")
+    fs.predict(jobs, tmp_path / "out", alignments=tmp_path, msa_only=True, jobname_prefix="p", **settings)
+    chains = read_jobs(tmp_path / "out/p_0.a3m").jobs[0].chains
+    assert [len(chains[0].paired.rows), *(len(unique_rows(x.alignment).rows) for x in chains[:2])] == expected
+    assert f"p_0 is a, of {jobs}, line 1" in (tmp_path / "out/log.txt").read_text()
+
+
+def test_a_rerun_in_the_input_folder_takes_no_result_for_input(multimer, tmp_path):
+    (tmp_path / "a.csv").write_text(f"id,sequence\na,{X}:{Y}\n")
+    first, again = (fs.predict(tmp_path, tmp_path, multimer, **ALONE) for _ in range(2))
+    assert [x.structure_path for x in again] == [first[0].structure_path]
+
+
+def test_a_failed_relaxation_keeps_the_prediction(multimer, fasta, tmp_path, monkeypatch):
+    def failing(*_):
+        raise fs.FoldspeedError("OpenMM could not relax it.")
+
+    monkeypatch.setattr(sys.modules["foldspeed.predict.ranking"], "relax", failing)
+    with pytest.raises(fs.InputError, match="cannot be relaxed"):
+        fs.predict(fasta(a="MKXA"), tmp_path / "out", multimer, amber=True, **ALONE)
+    with pytest.raises(fs.FoldspeedError, match="unrelaxed structures are written"):
+        fs.predict(fasta(a=X), tmp_path / "out", multimer, amber=True, **ALONE)
+    assert len(list((tmp_path / "out").glob("a_unrelaxed_*"))) == 2
+
+
+def test_weights_are_downloaded_only_if_missing_and_replace_none(multimer, fasta, tmp_path, monkeypatch):
+    asked, names = [], [f"params_model_{i}.npz" for i in ("1_ptm", "1_multimer_v3")]
+    (tmp_path / "params").mkdir()
+    (tmp_path / "params" / names[0]).write_text("mine")
+    monkeypatch.setattr(fs.AlphaFold, "from_file", lambda _, read=fs.AlphaFold.from_file: read(multimer))
+    settings = {"data": tmp_path, "download_weights": True, **ALONE}
+    with serving(lambda *_: asked.append(1) or (archive(dict.fromkeys(names, b"theirs"), "w"), 200, None)) as url:
+        monkeypatch.setenv("FOLDSPEED_WEIGHTS_URL", url)
+        for count, sequence in enumerate((X, f"{X}:{Y}")):
+            fs.predict(fasta(a=sequence), tmp_path / str(count), **settings)
+            assert len(asked) == count
+    assert [(tmp_path / "params" / name).read_text() for name in names] == ["mine", "theirs"]
+
+
+def test_faults_of_the_settings_come_before_any_work(multimer, fasta, tmp_path, monkeypatch):
+    (guess,) = fs.predict(fasta(a=f"{X}:{Y}"), tmp_path / "guess", multimer, **ALONE)
+    (hits := tmp_path / "hits.m8").write_text("101\t1abc_A" + "\t1" * 11)
+    monkeypatch.setenv("FOLDSPEED_CACHE", str(hits))
+    faults = {
+        "in the same order": {"initial_guess": guess.structure_path, **ALONE},
+        "no such folder": {"pdb_hit_file": hits, "local_pdb_path": tmp_path / "absent", **ALONE},
+        "search_templates=True": {"templates": True},
+        "server's address": {"host_url": "http://[bad"},
+        "Set FOLDSPEED_CACHE": {"database": hits},
+    }
+    for message, settings in faults.items():
+        with pytest.raises(fs.FoldspeedError, match=message):
+            fs.predict(fasta(a=f"{Y}:{X}"), tmp_path / "out", multimer, **settings)
+    assert not (tmp_path / "out").exists()
 
 
 def test_hits_of_the_server_or_of_a_table_become_templates(multimer, fasta, tmp_path):

@@ -13,7 +13,8 @@ from foldspeed.protein.records import Alignment
 from foldspeed.protein.residues import GAP, decode, encode
 
 _NUMBERS = r"[1-9]\d{0,5}(?:, ?[1-9]\d{0,5})*"
-_LAYOUT = re.compile(rf"\s*# ?({_NUMBERS})[ \t]+({_NUMBERS})[ \t]*\n")  # ColabFold's: lengths, then copies.
+_LAYOUT = re.compile(rf"\s*# ?({_NUMBERS})[ \t]+({_NUMBERS})\s*")  # ColabFold's: lengths, then copies.
+_LIKE_A_LAYOUT = re.compile(r"\s*#\s*\d+(,\s*\d|\t\d|\\t)")
 _ANNOTATION = re.compile(r"(ss_pred|ss_conf|ss_dssp|sa_dssp|aa_pred|aa_dssp)\b")  # HH-suite's, which are not sequences.
 _NOT_IN_A_QUERY = re.compile(r"[^A-Za-z.*\s]")
 _NOT_IN_A_ROW = re.compile(r"[^-A-Za-z.*\s]")
@@ -113,11 +114,14 @@ def query_of(alignment: Alignment) -> str:
 
 
 def _layout(path: AnyPath, text: str, width: int) -> tuple[list[int], list[int]]:
-    header = _LAYOUT.match(text)
-    if not header:
+    first_row = re.search(r"^[ \t]*>", text, re.MULTILINE)
+    above = enumerate(text[: first_row.start() if first_row else 0].split("\n"), 1)
+    line, given = next(((i, x) for i, x in above if _LAYOUT.fullmatch(x) or _LIKE_A_LAYOUT.match(x)), (0, ""))
+    if not given:
         return [width], [1]
+    if not (header := _LAYOUT.fullmatch(given)):
+        raise InputError(path, "The '#' line needs only the lengths and then the copies. Write it as #14,12 1,1.", line)
     lengths, copies = ([int(number) for number in group.split(",")] for group in header.groups())
-    line = header.group().count("\n")
     if len(lengths) != len(copies):
         message = f"The '#' line has {len(lengths)} lengths but {len(copies)} numbers of copies. Give one per length."
         raise InputError(path, message, line)

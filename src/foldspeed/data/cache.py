@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from foldspeed.errors import InputError
 from foldspeed.files import cache_folder, locked, write_text
 
 VERSION = 1
@@ -16,6 +17,11 @@ class Searches:
 
     def __init__(self, source: str) -> None:
         self.source, self.folder = source, cache_folder() / f"searches-{VERSION}"
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            cure = "Set FOLDSPEED_CACHE to a folder that you can write to."
+            raise InputError(self.folder, f"Searches cannot be kept here: {error.strerror}. {cure}") from error
 
     def path(self, *key: str) -> Path:
         return self.folder / f"{hashlib.sha256(json.dumps([self.source, *key]).encode()).hexdigest()}.json"
@@ -33,6 +39,5 @@ class Searches:
     @contextmanager
     def alone(self) -> Iterator[None]:
         """A server is shared, so processes that share this cache ask it one at a time."""
-        self.folder.mkdir(parents=True, exist_ok=True)
         with locked(self.path("lock").with_suffix(".lock")):
             yield

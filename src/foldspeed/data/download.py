@@ -92,6 +92,9 @@ def _unpack(partial: Path, url: str) -> list[str]:
             if not wanted.keys() - {"LICENSE"}:
                 raise tarfile.TarError("it holds no weights")
             for name, member in wanted.items():
+                if partial.with_name(name).exists():  # It may be the user's own, fine-tuned.
+                    log.info(f"{partial.with_name(name)} is there already, and is kept.")
+                    continue
                 with atomic(partial.with_name(name)) as path, path.open("wb") as file:
                     shutil.copyfileobj(archive.extractfile(member), file)  # type: ignore[arg-type]
     except tarfile.TarError as error:

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 from foldspeed.data import limits
@@ -30,6 +31,7 @@ class JobChain:
     alignment: Alignment | None = None
     paired: Alignment | None = None  # Row by row with those of the job's other chains.
     with_species: Alignment | None = None  # What to pair by species, if not `alignment`.
+    source: Path | None = None  # The file that lent its alignment.
 
     @property
     def depth(self) -> int:

@@ -3,19 +3,25 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
+
+import numpy as np
 
 from foldspeed.data import limits
 from foldspeed.data.fasta import JobChain, Record, record_sequences, split_records
 from foldspeed.data.folders import Kind, Remarks, find_files, is_folder, kind_of, stem_of
 from foldspeed.data.library import ALIGNMENTS, Library, chains_of, is_of_openfold, make_up, sources
+from foldspeed.data.matching import CA
 from foldspeed.data.names import distinct_names, safe_name
 from foldspeed.data.structure import read_structure
 from foldspeed.data.tables import Row, table_rows
 from foldspeed.data.text import AnyPath, read_text
 from foldspeed.errors import InputError
+
+_LONGEST_STEP = 4.5  # Å from one Cα to the next.
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,19 +59,40 @@ def read_jobs(input: AnyPath, alignments: AnyPath | None = None, may_search: boo
     found, path = Jobs(), Path(input)
     files = [path]
     if is_folder(path):
-        files = find_files(path, [Kind.FASTA, Kind.TABLE, *ALIGNMENTS], found, also=is_of_openfold)
+        files = _files_of(path, found)
     if not files and not found.problems:
-        message = "The folder holds no FASTA, CSV, A3M or Stockholm file. Name the folder that does."
+        message = "The folder holds no FASTA, CSV, A3M, Stockholm or structure file. Name the folder that does."
         found.problems.append(InputError(path, message))
-    collect_jobs(sources(files) if is_folder(path) else {path: files}, alignments, found, may_search)
+    collect_jobs(sources(files) if is_folder(path) else {path: files}, alignments, found, may_search, is_folder(path))
     return found
 
 
+def _files_of(folder: Path, remarks: Remarks) -> list[Path]:
+    """Beside sequences, structures are more likely templates or results than jobs."""
+    kinds = [Kind.FASTA, Kind.TABLE, *ALIGNMENTS]
+    if not find_files(folder, kinds, Remarks(), also=is_of_openfold):
+        kinds.append(Kind.STRUCTURE)
+    files = find_files(folder, kinds, remarks, also=is_of_openfold)
+    with suppress(InputError):
+        if (summary := folder / "summary.csv") in files and read_text(summary).startswith("job,rank,"):
+            files.remove(summary)
+            remarks.notes.append(f"{summary}: skipped, as it holds results.")
+    return files
+
+
 def collect_jobs(
-    given: dict[Path, list[Path]], alignments: AnyPath | None, found: Jobs, may_search: bool = False
+    given: dict[Path, list[Path]],
+    alignments: AnyPath | None,
+    found: Jobs,
+    may_search: bool = False,
+    by_stem: bool = False,
 ) -> None:
-    """Add the jobs of these sources to `found`."""
-    jobs = [job for source, files in given.items() for job in _jobs_of(source, files, found)]
+    """Add the jobs of these sources to `found`. With `by_stem`, a FASTA file's only record takes the file's name."""
+    jobs = []
+    for source, files in given.items():
+        own = _jobs_of(source, files, found)
+        is_alone = by_stem and len(own) == 1 and kind_of(source) is Kind.FASTA
+        jobs += [replace(own[0], name=safe_name(stem_of(source)))] if is_alone else own
     library = Library({x.sequence for job in jobs for x in job.chains if x.alignment is None}, found)
     for job in jobs:
         if job.line is None and job.chains[0].alignment:
@@ -119,7 +146,7 @@ def _makers(source: Path, files: Sequence[Path], remarks: Remarks) -> Iterator[C
         name = stem_of(source) if [source] == files else source.absolute().name
         yield partial(Job, safe_name(name), source, tuple(chains), order)
     elif kind is Kind.STRUCTURE:
-        yield partial(_job, stem_of(source), source, [chain.sequence for chain in read_structure(source)], None)
+        yield partial(_structure_job, source, remarks)
     elif kind is Kind.TABLE:
         if not (rows := list(table_rows(source, read_text(source)))):
             raise InputError(source, "The table has a header but no row. Add a job.")
@@ -132,6 +159,15 @@ def _job(name: str, source: Path, sequences: Sequence[str], line: int | None) ->
     copies = Counter(sequences)
     chains, numbers = tuple(JobChain(*x) for x in copies.items()), {x: i for i, x in enumerate(copies)}
     return Job(safe_name(name or stem_of(source)), source, chains, tuple(numbers[x] for x in sequences), line)
+
+
+def _structure_job(source: Path, remarks: Remarks) -> Job:
+    for chain in (chains := read_structure(source)):
+        is_seen, steps = chain.mask[:, CA] > 0, np.linalg.norm(np.diff(chain.positions[:, CA], axis=0), axis=1)
+        if len(breaks := np.flatnonzero(is_seen[:-1] & is_seen[1:] & (steps > _LONGEST_STEP))):
+            place = f"{source}: chain {chain.id} is broken after its residue {breaks[0] + 1}, but is folded as joined"
+            remarks.notes.append(f"{place}. If residues are missing there, give the whole sequence as FASTA.")
+    return _job(stem_of(source), source, [chain.sequence for chain in chains], None)
 
 
 def _record_job(source: Path, record: Record, line: int, remarks: Remarks) -> Job:

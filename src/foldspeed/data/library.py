@@ -69,6 +69,7 @@ class Library:
 
     def offer(self, path: Path, chains: Sequence[JobChain]) -> None:
         self._offered.add(path.resolve())
+        chains = [replace(chain, source=path) for chain in chains]
         for chain in chains:
             self._files[chain.sequence].append(path)
             # A protein's own comes before one that is cut from a complex, which has rows chosen for the partner.

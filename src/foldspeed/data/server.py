@@ -47,7 +47,7 @@ class Server:
     """`patience` is how many seconds one search may take, with its waits."""
 
     def __init__(self, url: str, mode: str, complete: bool = False, patience: float = 3600, contact: str = "") -> None:
-        if not re.fullmatch(r"https?://[^\s/]+\S*", url):
+        if not re.fullmatch(r"https?://([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?(/[!-~]*)?", url):
             raise SettingError(f"The server's address is {url!r}. Give one that starts with https:// or http://.")
         self.url, self.patience, self.cache = url.rstrip("/"), patience, Searches(url.rstrip("/"))
         self.mode = "all" if mode == "mmseqs2_uniref" else "env"

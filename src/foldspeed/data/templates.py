@@ -101,7 +101,7 @@ def _of_hits(
 ) -> Iterator[tuple[Path, list[Chain]]]:
     for path, name in hits:
         try:
-            if until and (date := _released(path)) > until:
+            if until and until < datetime.now().isoformat() and (date := _released(path)) > until:
                 passed_over.append(f"{path}: passed over, as its date is {date}, and the limit is {until}.")
             else:
                 chains = _read(path)

@@ -46,6 +46,8 @@ class Batch(NamedTuple):
     dtype: torch.dtype
     keep_results: bool
     failures: list[str]
+    notes: list[str]
+    inputs: set[Path]
 
 
 def run(batch: Batch, rank: Rank) -> list[Prediction]:
@@ -122,12 +124,8 @@ def _check_memory(batch: Batch, models: dict[bool, list[AlphaFold]], sources: So
         config = replace(config, features=features_for(config, settings, False))
         rows = 1 if settings.msa_mode == "single_sequence" else sum(x.depth or 10**6 for x in job.chains)
         templates = config.features.templates * (config.multimer or sources.may_have_templates(job))
-        sizes = (
-            job.residues,
-            rows,
-            templates,
-            min(1, config.features.recycles),
-        )  # Each pass's features are made in turn.
+        recycles = min(1, config.features.recycles)  # Each pass's features are made in turn.
+        sizes = job.residues, rows, templates, recycles
         footprint = Footprint(config, backend, batch.dtype, *sizes, on_gpu=rank.device.type != "cpu", dap=settings.dap)
         if shortfall := footprint.shortfall(free, "Fold its domains apart"):
             problems.append(InputError(job.source, f"{job.name} does not fit. {shortfall}", job.line))
@@ -154,6 +152,8 @@ def _begin(batch: Batch, folder: Folder, rank: Rank, finished: int, has_multimer
         where = f"on {choice} in {str(batch.dtype).removeprefix('torch.')}. Device: {rank.device}."
         folder.say(f"Predicting with {names} {where}{f' Ranks: {ranks}.' * (ranks > 1)}")
     folder.say(f"Jobs: {len(batch.jobs)}{f', of which {finished} are finished and are skipped' * (finished > 0)}.")
+    for note in batch.notes:
+        folder.write(note)
     for failure in batch.failures:
         folder.say(failure, logging.WARNING)
 
@@ -205,8 +205,14 @@ class _Worker(NamedTuple):
             for number, x in enumerate(templates, 1):
                 for line in (*x.used, *x.passed_over):
                     self.folder.say(f"{job.name}{f', protein {number}' * (len(templates) > 1)}, templates: {line}")
+            pairs = f", and {len(query.paired[0].rows) - 1} are paired" if query.paired else ""
+            self.folder.say(f"{job.name}: rows of the alignment are {' + '.join(str(x.depth) for x in chains)}{pairs}.")
             text = a3m_text(chains)
-            return query, text if results.check_alignment(text, job.source, settings.overwrite) else None, templates
+            return (
+                query,
+                text if results.check_alignment(text, self.batch.inputs, settings.overwrite) else None,
+                templates,
+            )
 
         query, text, templates = self.team.first(ready)
         if settings.msa_only:
@@ -222,14 +228,12 @@ class _Worker(NamedTuple):
             if text:
                 write_text(stage / f"{job.name}.a3m", text)
             results.publish(stage, rows, settings.zip)
+        if ranking.not_relaxed:
+            raise FoldspeedError(f"{ranking.not_relaxed[0]} Its unrelaxed structures are written.")
         return results.named(ranked, rows)
 
 
 def _duration(seconds: float) -> str:
-    return (
-        f"{seconds:.0f} s"
-        if seconds < 90
-        else f"{seconds / 60:.0f} min"
-        if seconds < 5400
-        else f"{seconds / 3600:.1f} h"
-    )
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"

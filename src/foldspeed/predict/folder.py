@@ -38,11 +38,13 @@ class Folder:
     def say(self, text: str, level: int = logging.INFO) -> None:
         if not self.is_quiet:
             log.log(level, "%s", text, extra={"from_any_rank": True})
-            now, text = time.time(), re.sub(r"[\x00-\x1f\x7f]", " ", text)
-            with (self.path / "log.txt").open("a", encoding="utf-8", errors="backslashreplace") as file:
-                file.write(
-                    f"{time.strftime('%Y-%m-%d %H:%M:%S', time.localtime(now))},{int(now % 1 * 1000):03} {text}\n"
-                )
+            self.write(text)
+
+    def write(self, text: str) -> None:
+        """To log.txt only."""
+        now, text = time.time(), re.sub(r"[\x00-\x1f\x7f]", " ", text)
+        with (self.path / "log.txt").open("a", encoding="utf-8", errors="backslashreplace") as file:
+            file.write(f"{time.strftime('%Y-%m-%d %H:%M:%S', time.localtime(now))},{int(now % 1 * 1000):03} {text}\n")
 
     def describe(self, settings: Settings, jobs: int, has_multimer: bool) -> None:
         described = {"num_queries": jobs, **asdict(settings), "version": f"foldspeed {foldspeed.__version__}"}
@@ -55,8 +57,8 @@ class Folder:
             for (key, (title, doi)), used in zip(_PAPERS.items(), is_used, strict=True)
             if used
         ]
-        if self._is_replaceable("cite.bibtex", ""):
-            write_text(self.path / "cite.bibtex", "".join(entries))
+        if self._is_replaceable("cite.bibtex", heading := "% What foldspeed used for these results.\n"):
+            write_text(self.path / "cite.bibtex", "".join([heading, *entries]))
 
     def summarise(self) -> None:
         """Of every finished job in the folder, from earlier runs too."""

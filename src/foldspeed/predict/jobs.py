@@ -14,7 +14,7 @@ from foldspeed.data.download import download
 from foldspeed.data.folders import is_folder
 from foldspeed.data.names import safe_name
 from foldspeed.data.text import AnyPath, EmptyFile
-from foldspeed.errors import InputError, raise_problems
+from foldspeed.errors import InputError, SettingError, raise_problems
 from foldspeed.ops import choose, device_for, dtype_for
 from foldspeed.parallel.launch import count_ranks, launch
 from foldspeed.parallel.wrapper import check_plan
@@ -52,11 +52,9 @@ def predict(
     )
     if settings.relaxed:
         check_relaxing(settings)
-    jobs, skipped = _read(input, settings)
-    if settings.download_weights and not settings.msa_only:
-        download(settings.data, on_bytes=partial(_tell_of_download, set()))
-    kinds = set() if settings.msa_only else {len(job.order) > 1 for job in jobs}
-    files = {is_complex: files_for(weights, is_complex, settings) for is_complex in sorted(kinds)}
+    jobs, skipped, notes = _read(input, settings)
+    kinds = [] if settings.msa_only else sorted({len(job.order) > 1 for job in jobs})
+    files = {is_complex: _weights(weights, is_complex, settings) for is_complex in kinds}
     if not report.can_plot():
         log.warning(
             "There will be no PNG plots without matplotlib. Install the extra `plot`, or: pip install matplotlib"
@@ -67,12 +65,13 @@ def predict(
         turns.sort(key=lambda number: jobs[number].residues)
     elif settings.sort_queries_by == "random":
         random.Random(settings.random_seed).shuffle(turns)
-    batch = Batch(jobs, turns, Path(out), files, settings, dtype, keep_results, [str(x) for x in skipped])
+    inputs = {x.resolve() for job in jobs for x in (job.source, *(chain.source for chain in job.chains)) if x}
+    batch = Batch(jobs, turns, Path(out), files, settings, dtype, keep_results, list(map(str, skipped)), notes, inputs)
     return launch(partial(run, batch), count, place, on_job)
 
 
-def _read(input: AnyPath, settings: Settings) -> tuple[list[Job], list[EmptyFile]]:
-    """-> also the empty files of a folder, which fail by themselves."""
+def _read(input: AnyPath, settings: Settings) -> tuple[list[Job], list[EmptyFile], list[str]]:
+    """-> also the empty files of a folder, which fail by themselves, and the notes for the log."""
     sources = Sources(settings)
     found = read_jobs(input, settings.alignments, may_search=sources.searcher is not None)
     for job in found.jobs:
@@ -82,12 +81,33 @@ def _read(input: AnyPath, settings: Settings) -> tuple[list[Job], list[EmptyFile
             found.problems += [problem] * (str(problem) not in map(str, found.problems[-1:]))
     empty = [x for x in found.problems if isinstance(x, EmptyFile) and found.jobs and is_folder(Path(input))]
     raise_problems([x for x in found.problems if x not in empty])
+    has_source = settings.server or settings.templates or settings.pdb_hit_file or any(x.templates for x in found.jobs)
+    if settings.search_templates and not has_source:
+        raise SettingError(
+            "--templates needs a source, and no sequence is sent unasked. Give --custom-template-path, or "
+            "--pdb-hit-file with --local-pdb-path, or --msa-mode mmseqs2_uniref_env to ask the public server."
+        )
     for note in found.notes:
         log.warning(note)
     if not settings.jobname_prefix:
-        return found.jobs, empty
+        return found.jobs, empty, found.notes
     digits, prefix = len(str(len(found.jobs))), safe_name(settings.jobname_prefix)
-    return [replace(job, name=f"{prefix}_{number:0{digits}}") for number, job in enumerate(found.jobs)], empty
+    jobs = [replace(job, name=f"{prefix}_{number:0{digits}}") for number, job in enumerate(found.jobs)]
+    return (
+        jobs,
+        empty,
+        found.notes + [f"{x.name} is {y.name}, of {y.place}." for x, y in zip(jobs, found.jobs, strict=True)],
+    )
+
+
+def _weights(weights: AnyPath | None, is_complex: bool, settings: Settings) -> list[Path]:
+    try:
+        return files_for(weights, is_complex, settings)
+    except InputError:
+        if weights or not settings.download_weights:
+            raise
+    download(settings.data, on_bytes=partial(_tell_of_download, set()))
+    return files_for(weights, is_complex, settings)
 
 
 def _tell_of_download(told: set[int], done: int, total: int) -> None:

@@ -15,11 +15,10 @@ import numpy as np
 from foldspeed.data import Job, JobChain, Templates, read_structure, read_templates
 from foldspeed.data.database import Database
 from foldspeed.data.folders import Kind, kind_of
-from foldspeed.data.matching import difference
 from foldspeed.data.server import MODES, Server
 from foldspeed.data.templates import file_of_hit, hits_in
 from foldspeed.data.text import read_text
-from foldspeed.errors import InputError
+from foldspeed.errors import FoldspeedError, InputError
 from foldspeed.features import single_sequence
 from foldspeed.features.pairing import pair_by_species
 from foldspeed.files import digest
@@ -50,6 +49,10 @@ class Sources:
             raise InputError(
                 settings.pdb_hit_file, "This has no hits such as 4faz_C in twelve columns. Give an M8 table."
             )
+        if settings.local_pdb_path and not Path(settings.local_pdb_path).is_dir():
+            raise InputError(
+                settings.local_pdb_path, "There is no such folder. Name the one with the hits' structures."
+            )
         self._digests: dict[Path, str] = {}
 
     def may_have_templates(self, job: Job) -> bool:
@@ -66,6 +69,9 @@ class Sources:
                 if chain.alignment is None:
                     whose = job.name if len(job.chains) == 1 else f"Protein {number} of {job.name}"
                     raise InputError(job.source, f"{whose} has no alignment. {_CHOICES}", job.line)
+        if self.settings.relaxed and any("X" in chain.sequence for chain in job.chains):
+            message = f"{job.name} has an unknown residue (X), which cannot be relaxed. Replace it, or do not relax."
+            raise InputError(job.source, message, job.line)
         for path in self._own_templates(job):
             if path not in self._digests:
                 read_templates(path, "G")
@@ -78,7 +84,8 @@ class Sources:
         described = [weights, job.order, [x.sequence for x in job.chains], self.settings.of_the_results(), self._hits]
         described += [self._digests[path] for path in self._own_templates(job)]
         state = hashlib.sha256(json.dumps(described, default=str).encode())
-        for x in (x for chain in job.chains for x in (chain.alignment, chain.paired, chain.with_species) if x):
+        chains = () if self.settings.msa_mode == "single_sequence" else job.chains
+        for x in (x for chain in chains for x in (chain.alignment, chain.paired, chain.with_species) if x):
             state.update(x.rows.tobytes() + x.deletions.tobytes())
         state.update(b"" if (guess := self._guess(job)) is None else guess.tobytes())
         return state.hexdigest()
@@ -95,6 +102,10 @@ class Sources:
         own = [x.alignment or single_sequence(x.sequence) for x in chains]
         paired = self._paired(job, chains, own) if len(chains) > 1 and settings.pair_mode != "unpaired" else None
         if paired and settings.pair_mode == "paired":
+            if len(paired[0].rows) == 1 and any(len(x.rows) > 1 for x in own):
+                raise FoldspeedError(
+                    "No rows pair, so --pair-mode paired would leave no alignment. Leave the flag out."
+                )
             own = [single_sequence(x.sequence) for x in chains]
         chains = [replace(x, alignment=own[i], paired=paired[i] if paired else None) for i, x in enumerate(chains)]
         templates = [self._templates(job, i, hits.get(x.sequence)) for i, x in enumerate(chains)]
@@ -103,7 +114,7 @@ class Sources:
     def _paired(self, job: Job, chains: Sequence[JobChain], own: Sequence[Alignment]) -> list[Alignment]:
         if all(given := [x.paired for x in chains]):
             return [x for x in given if x]
-        if self.server:
+        if self.server and not all(x.alignment for x in job.chains):
             return self.server.pair([x.sequence for x in chains])
         with_species = [x.with_species or y for x, y in zip(chains, own, strict=True)]
         return pair_by_species(with_species, sorted(job.order), self.settings.pair_strategy == "complete")
@@ -131,10 +142,10 @@ class Sources:
         if given is True and kind_of(job.source) is not Kind.STRUCTURE:
             raise InputError(job.source, "--initial-guess with no file needs a structure as the input. Name a file.")
         chains = read_structure(path := job.source if given is True else given)
-        found, wanted = "".join(x.sequence for x in chains), "".join(job.chains[i].sequence for i in job.order)
-        if len(found) != len(wanted):
-            message = f"It has {len(found)} residues, but {job.name} has {len(wanted)}: {difference(wanted, found)}."
-            raise InputError(path, f"{message} Give a structure of the same chains.")
+        found, wanted = [len(x.sequence) for x in chains], [len(job.chains[i].sequence) for i in job.order]
+        if found not in (wanted, [sum(wanted)]):  # Designs often come as one chain, and with another sequence.
+            message = f"The lengths of its chains are {found[:9]}, but those of {job.name} are {wanted[:9]}."
+            raise InputError(path, f"{message} Give a structure of the same chains, in the same order.")
         return np.concatenate([x.positions for x in chains])
 
 

@@ -6,7 +6,7 @@ import logging
 import pickle
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ import torch
 from foldspeed import report
 from foldspeed.data import Templates, write_structure
 from foldspeed.data.writing import MoreAtoms, fits_pdb
+from foldspeed.errors import FoldspeedError
 from foldspeed.files import write_text
 from foldspeed.model import AlphaFold
 from foldspeed.predict.folder import Folder
@@ -36,6 +37,7 @@ class Ranking:
     settings: Settings
     folder: Folder
     stage: Path | None
+    not_relaxed: list[FoldspeedError] = field(default_factory=list)
 
     def fold(self, models: Sequence[AlphaFold], dtype: torch.dtype) -> list[Prediction]:
         """Best first. Their files have rank 0 in their names until `write` is called."""
@@ -49,7 +51,10 @@ class Ranking:
             def on_pass(x: Prediction, tag: str = tag) -> bool:
                 self.folder.say(f"{tag} recycle={x.recycles} {x}{'' if x.change is None else f' tol={x.change:.3g}'}")
                 if settings.save_recycles:
-                    self._structure(x, "unrelaxed", 0, tag, f"r{x.recycles}.", only_one=True)
+                    try:
+                        self._structure(x, "unrelaxed", 0, tag, f"r{x.recycles}.", only_one=True)
+                    except FoldspeedError as error:  # Ranks that share the job would wait for this one.
+                        self.folder.say(str(error), logging.WARNING)
                 return x.score(settings.rank) > settings.stop_at_score
 
             config = features_for(model.config, settings, any(self.query.templates))
@@ -75,7 +80,11 @@ class Ranking:
                 path.rename(stage / (job + path.name[len(job) :].replace("_rank_000_", f"_rank_{rank:03d}_", 1)))
             write_text(stage / ranked_name(job, "scores", rank, x.tag, "json"), scores_json(x))
             name = self._structure(x, "unrelaxed", rank, x.tag)
-            rows.append(row_of(x, job, rank, by, self._relaxed(x, rank) if rank <= self.settings.relaxed else name))
+            try:
+                name = self._relaxed(x, rank) if rank <= self.settings.relaxed else name
+            except FoldspeedError as error:
+                self.not_relaxed.append(error)
+            rows.append(row_of(x, job, rank, by, name))
         if best.pae is not None:
             write_text(stage / f"{job}_predicted_aligned_error_v1.json", pae_of_colabfold(best.pae))
             write_text(stage / f"{job}_pae_afdb.json", pae_of_the_database(best.pae))

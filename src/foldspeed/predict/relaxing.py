@@ -51,14 +51,13 @@ def violating(chains: Sequence[Chain]) -> np.ndarray:
 
 
 def relax(chains: Sequence[Chain], settings: Settings) -> tuple[list[Chain], MoreAtoms]:
-    """-> the chains, and their hydrogens and last oxygens. Residues that still violate are let go in the next round."""
+    """-> the chains, and their hydrogens and last oxygens. Residues that still violate are let go in the next round.
+
+    No residue may be X.
+    """
     import openmm
     from openmm import app, unit
 
-    if any("X" in x.sequence for x in chains):
-        raise FoldspeedError(
-            "An unknown residue (X) has no atoms, so it cannot be relaxed. Replace it, or do not relax."
-        )
     field, platform = app.ForceField("amber99sb.xml"), _platform(settings)
     modeller, state = app.Modeller(*_topology(chains)), random.getstate()
     random.seed(0)  # OpenMM places hydrogens by Python's generator.
@@ -83,7 +82,7 @@ def relax(chains: Sequence[Chain], settings: Settings) -> tuple[list[Chain], Mor
                 break
             is_free |= faults
     except (openmm.OpenMMException, ValueError) as error:
-        raise FoldspeedError(f"OpenMM could not relax it ({str(error)[:200]}). Do not relax this job.") from error
+        raise FoldspeedError(f"OpenMM could not relax it ({str(error)[:200]}).") from error
     finally:
         random.setstate(state)
     return relaxed, more

@@ -11,7 +11,7 @@ import shutil
 import tempfile
 import zipfile
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -72,15 +72,15 @@ class Results:
             return False
         return all((self.out / name).exists() for name in record["files"])
 
-    def check_alignment(self, text: str, source: Path, overwrite: bool) -> bool:
-        """Whether `JOB.a3m` is ours to write. It may be the very input."""
+    def check_alignment(self, text: str, inputs: Collection[Path], overwrite: bool) -> bool:
+        """Whether `JOB.a3m` is ours to write. It may be one of the batch's `inputs`, which are resolved paths."""
         if not (path := self.out / f"{self.job}.a3m").exists():
             return True
-        if path.samefile(source):
+        if path.resolve() in inputs:
             return False
         if overwrite or path.name in self.replaces or path.read_bytes() == text.encode():
             return True
-        raise InputError(path, f"It is another alignment than this job's. {_CURE}")
+        raise InputError(path, f"This job's alignment would be written over it. {_CURE}")
 
     @contextmanager
     def staging(self) -> Iterator[Path]:

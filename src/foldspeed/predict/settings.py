@@ -27,6 +27,7 @@ _FROM_1 = ("num_models", "num_seeds", "num_ensemble", "max_seq", "relax_max_oute
 # Those that change no result. Files count by their content, in the digest of each job.
 _OF_THE_RUN = ("data", "download_weights", "precision", "backend", "device", "devices", "dap", "overwrite")
 _OF_THE_INPUT = ("alignments", "templates", "jobname_prefix", "sort_queries_by", "msa_timeout", "use_gpu_relax")
+_PLACES = ("host_url", "pdb_hit_file", "initial_guess")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -121,11 +122,8 @@ class Settings:
             raise SettingError("--database and a server were both given. Choose one.")
         if bool(self.pdb_hit_file) != bool(self.local_pdb_path):
             raise SettingError("--pdb-hit-file and --local-pdb-path go together. Give both.")
-        if self.search_templates and not (self.server or self.templates or self.pdb_hit_file):
-            raise SettingError(
-                "--templates needs a source, and no sequence is sent unasked. Give --custom-template-path, or "
-                "--pdb-hit-file with --local-pdb-path, or --msa-mode mmseqs2_uniref_env to ask the public server."
-            )
+        if isinstance(self.templates, bool):
+            raise SettingError("`templates` takes files or folders. For the server's hits, give search_templates=True.")
 
     @property
     def server(self) -> str | None:
@@ -138,7 +136,7 @@ class Settings:
         return self.num_relax or (math.inf if self.amber else 0)
 
     def of_the_results(self) -> dict[str, Any]:
-        return {name: x for name, x in asdict(self).items() if name not in (*_OF_THE_RUN, *_OF_THE_INPUT)}
+        return {name: x for name, x in asdict(self).items() if name not in (*_OF_THE_RUN, *_OF_THE_INPUT, *_PLACES)}
 
 
 def _flag(name: str) -> str:
