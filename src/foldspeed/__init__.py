@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from foldspeed.errors import BackendError, FoldspeedError, InputError, SettingError
     from foldspeed.inject import accelerate, restore
     from foldspeed.model import AlphaFold, AlphaFoldLoss
+    from foldspeed.model.converting import convert
     from foldspeed.ops import attention
     from foldspeed.optim import CPUAdam, HybridAdam, LossScaler
     from foldspeed.parallel import (
@@ -46,6 +47,7 @@ __all__ = [
     "clip_grad_norm_",
     "compat",
     "config",
+    "convert",
     "full_state_dict",
     "inject",
     "load_checkpoint",
@@ -70,6 +72,7 @@ _HOMES = {
     **dict.fromkeys(("accelerate", "restore"), "inject"),
     "Config": "config",
     "attention": "ops",
+    "convert": "model.converting",
     "load_example": "data",
     "predict": "predict",
     "train": "train",

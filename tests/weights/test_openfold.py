@@ -17,18 +17,6 @@ from foldspeed.weights import deepmind, openfold
 from tests.assets.oracle import seeded_params
 
 
-def in_openfolds_names(state):
-    theirs = {ours: name for name, ours in openfold._LAYERS.items()}
-    found = {"structure_module.ipa.head_weights": state["structure.attention.point_weights"]}
-    for name, x in state.items():
-        layer, _, kind = name.rpartition(".")
-        number = re.search(r"(?<=blocks\.)\d+", layer)
-        if kind != "point_weights":
-            template = theirs[re.sub(r"(?<=blocks\.)\d+", "#", layer)]
-            found[f"{template.replace('#', number[0] if number else '0')}.{kind}"] = x
-    return found
-
-
 def as_version_1(state):
     changes = [(r"(?<=\d\.)pair_stack\.", "core."), (r"\.(msa_transition|outer_product_mean)", r".core.\1")]
     changes += [("^template_embedder.", ""), ("template_single", "template_angle"), (r"_points\.linear", "_points")]
@@ -57,7 +45,7 @@ def test_every_kind_of_checkpoint_loads_and_nothing_in_it_runs(kind, tmp_path, m
     config = replace(fs.config.preset("tiny"), name="model_2_ptm")
     monkeypatch.setitem(fs.config.PRESETS, config.name, config)
     expected = randomise(fs.AlphaFold(config)).state_dict()
-    state = in_openfolds_names(expected)
+    state = openfold.to_openfold(expected)
     others = {"hyper_parameters": Settings(a=argparse.Namespace(b={1}), c=np.ones(2)), "callbacks": [Marks()]}
     content = {
         "released": as_version_1(state),
@@ -94,3 +82,5 @@ def test_against_openfolds_own_import_of_deepminds_weights(tmp_path):
     importlib.import_module("openfold.utils.import_weights").import_jax_weights_(model, path, "model_1_ptm")
     torch.save({"ema": {"params": model.state_dict()}, "config": config}, tmp_path / "a.ckpt")
     assert_close(*(fs.AlphaFold.from_file(x).state_dict() for x in (tmp_path / "a.ckpt", path)), rtol=0, atol=0)
+    exported = torch.load(fs.convert(path, tmp_path / "ours.pt"), weights_only=True)
+    assert_close(exported, dict(model.state_dict()), rtol=0, atol=0)

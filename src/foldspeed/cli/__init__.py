@@ -113,6 +113,18 @@ def download(
 
 
 @app.command()
+def convert(
+    source: Annotated[Path, typer.Argument(metavar="SOURCE", help="Any weights that foldspeed reads.")],
+    target: Annotated[Path, typer.Argument(metavar="TARGET", help="A .safetensors, .npz or .pt file.")],
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace TARGET.")] = False,
+) -> None:
+    """Write weights in our format, in DeepMind's (for ColabFold) or in OpenFold's."""
+    with display.reporting():
+        foldspeed.convert(source, target, overwrite=overwrite)
+    display.say(f"The weights are in {target}")
+
+
+@app.command()
 def check(
     input: Annotated[Path, typer.Argument(metavar="INPUT", help="Any file or folder that train or predict takes.")],
     alignments: Alignments = None,

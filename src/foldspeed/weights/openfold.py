@@ -84,6 +84,8 @@ _LAYERS = {  # A # stands for a number.
     **_under("structure_module", "structure", _STRUCTURE),
     **_under("aux_heads", "heads", _HEADS),
 }
+_POINT_WEIGHTS = "structure_module.ipa.head_weights", "structure.attention.point_weights"
+_BLOCK_NUMBER = re.compile(r"(?<=blocks\.)\d+")
 _SINCE_VERSION_1 = (
     (r"\.core\.(?=tri_|pair_transition)", ".pair_stack."),
     (r"\.core\.", "."),
@@ -121,9 +123,22 @@ def from_openfold(path: Path, theirs: Mapping[str, Tensor]) -> dict[str, Tensor]
     return state
 
 
+def to_openfold(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Under the names that OpenFold has had since version 2."""
+    theirs, found = {ours: name for name, ours in _LAYERS.items()}, {}
+    for name, x in state.items():
+        layer, _, kind = name.rpartition(".")
+        if name == _POINT_WEIGHTS[1]:
+            found[_POINT_WEIGHTS[0]] = x
+        else:
+            number = _BLOCK_NUMBER.search(layer)
+            found[f"{theirs[_BLOCK_NUMBER.sub('#', layer)].replace('#', number[0] if number else '0')}.{kind}"] = x
+    return found
+
+
 def _ours(name: str) -> str:
-    if name == "structure_module.ipa.head_weights":
-        return "structure.attention.point_weights"
+    if name == _POINT_WEIGHTS[0]:
+        return _POINT_WEIGHTS[1]
     layer, _, kind = name.rpartition(".")
     number = re.search(r"(?<=\.)\d+(?=\.)", layer)
     ours = _LAYERS.get(layer.replace(f".{number[0]}.", ".#.", 1) if number else layer)
