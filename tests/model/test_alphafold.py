@@ -31,11 +31,12 @@ def model():
 def test_presets_have_deepminds_sizes(name):
     count = sum(x.numel() for x in fs.AlphaFold.outline(fs.config.preset(name)).parameters())
     without_templates, pae = name.startswith(("model_3", "model_4", "model_5")), 128 * 64 + 64
-    assert (
-        count < 1e6
-        if name == "tiny"
-        else count == (92_907_930 if without_templates else 93_237_338) - pae * ("ptm" not in name)
-    )
+    if name.startswith("tiny"):
+        assert count < 1e6
+    elif "multimer" in name:
+        assert count == 93_223_705
+    else:
+        assert count == (92_907_930 if without_templates else 93_237_338) - pae * ("ptm" not in name)
 
 
 def test_an_empty_extra_msa_adds_a_thousand_times_the_bias(model):
