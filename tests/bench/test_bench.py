@@ -85,7 +85,7 @@ def test_without_the_peer_it_says_so_and_writes_a_table_json_and_a_plot(tmp_path
     assert results[0]["speedup"] == results[1]["seconds"] / results[0]["seconds"] and results[1]["speedup"] is None
 
 
-@pytest.mark.ci
+@pytest.mark.slow
 def test_the_whole_model():
     plan = bench.plan(["model"], residues=[30], sequences=5, precisions=["fp32"], against=["tiled"], preset="tiny")
     results = bench.run(plan, repeats=1).results

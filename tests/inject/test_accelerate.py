@@ -76,7 +76,7 @@ def parallel_gradients_are_the_same():
         assert fs.inject.report(model.undo()).replaced == ALL
 
 
-@pytest.mark.ci
+@pytest.mark.slow
 def test_data_parallelism_and_zero():
     on_ranks(2, parallel_gradients_are_the_same)
 

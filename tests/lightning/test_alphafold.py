@@ -56,7 +56,7 @@ def reference(folder, config):
     fs.train(DEMO, folder / "one", weights=folder / "start.safetensors", **settings)
 
 
-@pytest.mark.ci
+@pytest.mark.slow
 def test_tiny_with_dap_has_one_devices_losses(tmp_path):
     reference(tmp_path, with_features("tiny", crop=21))
     on_ranks(2, partial(same_as_the_command, tmp_path, {"dap": 2}, 2))

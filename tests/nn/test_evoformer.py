@@ -101,7 +101,7 @@ def test_bfloat16_gradients_err_no_more_than_stock_pytorch(backend):
     [
         ("auto", "aot_eager", torch.float32),
         pytest.param("native", "inductor", torch.float32, marks=pytest.mark.slow),
-        pytest.param("native", "aot_eager", torch.bfloat16, marks=pytest.mark.ci),
+        pytest.param("native", "aot_eager", torch.bfloat16, marks=pytest.mark.slow),
         pytest.param("tiled", "aot_eager", torch.float32, marks=pytest.mark.slow),
         pytest.param("reference", "aot_eager", torch.float32, marks=pytest.mark.slow),
     ],

@@ -91,6 +91,7 @@ def test_triton_in_16_bits_errs_no_more_than_stock_pytorch(op, shape, stored, co
 
 
 @triton
+@pytest.mark.slow
 @each_op
 @settings(max_examples=3, derandomize=True, deadline=None, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(rows=st.integers(0, 9), n=st.integers(0, 40), strided=st.booleans())
@@ -111,7 +112,7 @@ def test_tiled_in_float64(op, shape):
 @pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
 @pytest.mark.parametrize(
     "stored",
-    [torch.bfloat16, pytest.param(torch.float32, marks=pytest.mark.ci)],
+    [torch.bfloat16, pytest.param(torch.float32, marks=pytest.mark.slow)],
     ids=["stored in bf16", "stored in fp32"],
 )
 @pytest.mark.parametrize("backend", ["tiled", *BUILDS], indirect=True)

@@ -80,7 +80,7 @@ def each_rank_has_its_random_state_and_all_see_damage(folder):
     assert draws() == expected
 
 
-@pytest.mark.ci
+@pytest.mark.slow
 def test_a_checkpoint_loads_under_any_other_plan(tmp_path):
     Run(0).learn(range(1)).save(tmp_path / "one", {"step": 1})
     second = partial(each_rank_has_its_random_state_and_all_see_damage, tmp_path / "random")

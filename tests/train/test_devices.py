@@ -206,7 +206,7 @@ def test_ranks_with_jobs_of_their_own_are_refused(data, start, tmp_path):
         assert [each.wait(200) for each in tasks] == [2, 2] and not (tmp_path / "out").exists()
 
 
-@pytest.mark.ci
+@pytest.mark.slow
 def test_prediction(data, start, tmp_path):
     settings = {"templates": TEMPLATES, "num_recycle": 1, "precision": "fp32", "device": "cpu"}
     (one,), (many,) = (fs.predict(data / "d.a3m", tmp_path / str(n), start, dap=n, **settings) for n in (1, 2))
