@@ -11,22 +11,12 @@ from torch import Tensor, nn
 from foldspeed.bench.records import Side
 from foldspeed.config import Config
 from foldspeed.nn import EvoformerBlock
+from foldspeed.weights.openfold import ATTENTION, multiplication
 
 INSTALL = "pip install --no-deps openfold3==0.5.0 && pip install ml-collections scipy biotite"
 
-_ATTENTION = {f"mha.linear_{ours[0]}": ours for ours in ("query", "key", "value", "gate", "output")}
-_TRIANGLE_ATTENTION = _ATTENTION | {"layer_norm": "norm", "linear_z": "pair_bias"}
+_TRIANGLE_ATTENTION = ATTENTION | {"layer_norm": "norm", "linear_z": "pair_bias"}
 _TRANSITION = {"layer_norm": "norm", "transition_mlp.layers.0.0": "expand", "transition_mlp.linear_out": "contract"}
-
-
-def _multiplication(a: str, b: str) -> dict[str, str]:
-    operands = {"linear_a_p": a, "linear_a_g": f"{a}_gate", "linear_b_p": b, "linear_b_g": f"{b}_gate"}
-    return operands | {
-        "layer_norm_in": "norm",
-        "layer_norm_out": "product_norm",
-        "linear_z": "output",
-        "linear_g": "gate",
-    }
 
 
 # Their layer, ours, and the names of the parts of each.
@@ -34,17 +24,17 @@ _LAYERS = (
     (
         "msa_att_row",
         "row_attention",
-        _ATTENTION | {"layer_norm_m": "norm", "layer_norm_z": "pair_norm", "linear_z": "pair_bias"},
+        ATTENTION | {"layer_norm_m": "norm", "layer_norm_z": "pair_norm", "linear_z": "pair_bias"},
     ),
-    ("msa_att_col._msa_att", "column_attention", _ATTENTION | {"layer_norm_m": "norm"}),
+    ("msa_att_col._msa_att", "column_attention", ATTENTION | {"layer_norm_m": "norm"}),
     ("msa_transition", "msa_transition", _TRANSITION),
     (
         "outer_product_mean",
         "outer_product",
         {"layer_norm": "norm", "linear_1": "left", "linear_2": "right", "linear_out": "output"},
     ),
-    ("pair_stack.tri_mul_out", "pair.outgoing", _multiplication("left", "right")),
-    ("pair_stack.tri_mul_in", "pair.incoming", _multiplication("right", "left")),
+    ("pair_stack.tri_mul_out", "pair.outgoing", multiplication("left", "right")),
+    ("pair_stack.tri_mul_in", "pair.incoming", multiplication("right", "left")),
     ("pair_stack.tri_att_start", "pair.starting", _TRIANGLE_ATTENTION),
     ("pair_stack.tri_att_end", "pair.ending", _TRIANGLE_ATTENTION),
     ("pair_stack.pair_transition", "pair.transition", _TRANSITION),

@@ -53,7 +53,7 @@ class Jobs(Remarks):
 def read_jobs(input: AnyPath, alignments: AnyPath | None = None, may_search: bool = False) -> Jobs:
     """The jobs of a file or a folder. Problems are collected, never raised.
 
-    A sequence takes the deepest alignment of which it is the query, from `alignments`, a file or a folder, and from
+    A sequence takes the best alignment of which it is the query, from `alignments`, a file or a folder, and from
     the input folder. If `alignments` lacks it, that is a problem unless the caller `may_search`.
     """
     found, path = Jobs(), Path(input)

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from foldspeed.errors import InputError
 
-_ATTENTION = {f"mha.linear_{x[0]}": x for x in ("query", "key", "value", "gate", "output")}
-_TRIANGLE = _ATTENTION | {"layer_norm": "norm", "linear": "pair_bias"}
+ATTENTION = {f"mha.linear_{x[0]}": x for x in ("query", "key", "value", "gate", "output")}
+_TRIANGLE = ATTENTION | {"layer_norm": "norm", "linear": "pair_bias"}
 _TRANSITION = {"layer_norm": "norm", "linear_1": "expand", "linear_2": "contract"}
 
 
@@ -18,7 +18,7 @@ def _under(theirs: str, ours: str, names: Mapping[str, str]) -> dict[str, str]:
     return {f"{theirs}.{a}".strip("."): f"{ours}.{b}".strip(".") for a, b in names.items()}
 
 
-def _multiplication(a: str, b: str) -> dict[str, str]:
+def multiplication(a: str, b: str) -> dict[str, str]:
     operands = {"linear_a_p": a, "linear_a_g": f"{a}_gate", "linear_b_p": b, "linear_b_g": f"{b}_gate"}
     return operands | {
         "layer_norm_in": "norm",
@@ -29,14 +29,14 @@ def _multiplication(a: str, b: str) -> dict[str, str]:
 
 
 _PAIR = {
-    **_under("tri_mul_out", "outgoing", _multiplication("left", "right")),
-    **_under("tri_mul_in", "incoming", _multiplication("right", "left")),
+    **_under("tri_mul_out", "outgoing", multiplication("left", "right")),
+    **_under("tri_mul_in", "incoming", multiplication("right", "left")),
     **_under("tri_att_start", "starting", _TRIANGLE),
     **_under("tri_att_end", "ending", _TRIANGLE),
     **_under("pair_transition", "transition", _TRANSITION),
 }
-_ROWS = _ATTENTION | {"layer_norm_m": "norm", "layer_norm_z": "pair_norm", "linear_z": "pair_bias"}
-_GLOBAL = {name.replace("mha", "global_attention"): x for name, x in _ATTENTION.items()} | {"layer_norm_m": "norm"}
+_ROWS = ATTENTION | {"layer_norm_m": "norm", "layer_norm_z": "pair_norm", "linear_z": "pair_bias"}
+_GLOBAL = {name.replace("mha", "global_attention"): x for name, x in ATTENTION.items()} | {"layer_norm_m": "norm"}
 _OUTER = {"layer_norm": "norm", "linear_1": "left", "linear_2": "right", "linear_out": "output"}
 _BLOCK = {
     **_under("msa_att_row", "row_attention", _ROWS),
@@ -44,7 +44,7 @@ _BLOCK = {
     **_under("outer_product_mean", "outer_product", _OUTER),
     **_under("pair_stack", "pair", _PAIR),
 }
-_COLUMNS = _under("msa_att_col._msa_att", "column_attention", _ATTENTION | {"layer_norm_m": "norm"})
+_COLUMNS = _under("msa_att_col._msa_att", "column_attention", ATTENTION | {"layer_norm_m": "norm"})
 _INPUTS = {"linear_tf_m": "target", "linear_msa_m": "msa", "linear_tf_z_i": "left", "linear_tf_z_j": "right"}
 _TEMPLATES = {
     "template_single_embedder.linear_1": "torsions",
@@ -52,7 +52,7 @@ _TEMPLATES = {
     "template_pair_embedder.linear": "features",
     "template_pair_stack.layer_norm": "stack.norm",
     **_under("template_pair_stack.blocks.#", "stack.blocks.#", _PAIR),
-    **_under("template_pointwise_att", "", _ATTENTION),
+    **_under("template_pointwise_att", "", ATTENTION),
 }
 _POINTS = {"linear_q": "query", "linear_kv": "key_value", "linear_b": "pair_bias", "linear_out": "output"}
 _POINTS |= {"linear_q_points.linear": "query_points", "linear_kv_points.linear": "key_value_points"}
