@@ -3,8 +3,10 @@
 The defaults are those of AlphaFold's initial training (Jumper et al. 2021, Supplementary Table 4).
 """
 
+import difflib
 from dataclasses import asdict, dataclass, fields, is_dataclass, replace
-from typing import Any, get_args
+from types import UnionType
+from typing import Any, Literal, get_args, get_origin
 
 from foldspeed.errors import SettingError
 
@@ -76,6 +78,13 @@ class FeatureConfig:
     mask_rate: float = 0.15
     clamp_rate: float = 0.9  # The share of training steps whose backbone FAPE is clamped.
     block_deletion: bool = True  # Training only.
+    training_recycles: int | None = None  # If given, it takes the place of `recycles` in training.
+    spatial_crop_rate: float = 0.5  # The share of a complex's crops that lie around an interface.
+
+    @property
+    def most_drawn(self) -> int:
+        """The most recycles that a step of training has."""
+        return self.recycles if self.training_recycles is None else self.training_recycles
 
 
 @dataclass(frozen=True)
@@ -92,13 +101,15 @@ class LossConfig:
     plddt: float = 0.01
     pae: float = 0.0
     resolved: float = 0.0
+    interface_fape: float = 0.5  # This and the next are the multimer's only.
+    chain_centres: float = 0.05
 
 
 @dataclass(frozen=True)
 class TrainConfig:
     learning_rate: float = 1e-3
     warmup_steps: int = 1000
-    decay_start: int = 50_000  # From this step the rate falls in a straight line ...
+    decay_start: int = 50_000  # From this step the rate falls ...
     decay_steps: int = 1  # ... for this many steps ...
     decay_to: float = 0.95  # ... to this share of itself.
     adam_beta2: float = 0.999
@@ -106,6 +117,7 @@ class TrainConfig:
     clip_norm: float = 0.1
     average_decay: float = 0.999
     checkpoint_activations: bool = True
+    schedule: Literal["linear", "cosine", "constant"] = "linear"  # The shape of that fall. The last has none.
 
 
 @dataclass(frozen=True)
@@ -140,7 +152,7 @@ class Config:
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "Config":
         """The inverse of `to_dict`. A setting that is left out takes its default, so older files stay readable."""
-        return _parse(cls, values, "config")
+        return parse(cls, values, "config")
 
 
 # By the end of a setting's name. They keep a damaged file from asking for a model that cannot be built.
@@ -148,14 +160,26 @@ _LIMITS = {
     **dict.fromkeys(("blocks", "layers", "heads", "factor", "points"), (1, 1000)),
     **dict.fromkeys(("width", "crop", "clusters"), (1, 10**5)),
     **dict.fromkeys(("dropout", "beta2"), (0, 0.999999)),
-    **dict.fromkeys(("mask_rate", "clamp_rate", "average_decay"), (0, 1)),
+    **dict.fromkeys(("mask_rate", "clamp_rate", "crop_rate", "average_decay", "fraction", "identity", "share"), (0, 1)),
+    **dict.fromkeys(("recycles", "templates", "rank"), (0, 1000)),
+    **dict.fromkeys(("batch_size", "every", "examples"), (1, 10**9)),
+    "seed": (0, 2**63 - 1),
 }
 
 
-def _parse(kind: Any, value: Any, place: str) -> Any:
-    if options := get_args(kind):  # An optional section.
-        return None if value is None else _parse(options[0], value, place)
+def parse(kind: Any, value: Any, place: str) -> Any:
+    """A frozen dataclass from plain values, each checked for its type and limits. `place` starts their names."""
+    origin, options = get_origin(kind), get_args(kind)
+    if origin is UnionType:  # With None, for which TOML has no word but false.
+        return None if value is None or value is False else parse(options[0], value, place)
+    if origin is Literal:
+        if not isinstance(value, str) or value not in options:
+            raise SettingError(f"{place} is {value!r}, but must be one of {', '.join(options)}.")
+        return value
+    if origin is tuple:
+        return tuple(parse(options[0], x, place) for x in (value if isinstance(value, list | tuple) else [value]))
     if not is_dataclass(kind):
+        kind = origin or kind
         if type(value) is not kind and not (kind is float and type(value) is int):
             raise SettingError(f"{place} is {value!r}, but must be of type {kind.__name__}.")
         if kind in (int, float):
@@ -165,11 +189,12 @@ def _parse(kind: Any, value: Any, place: str) -> Any:
         return value
     if not isinstance(value, dict):
         raise SettingError(f"{place} is {value!r}, but must be a table of settings.")
-    known = {field.name: field.type for field in fields(kind)}
+    known, start = {field.name: field.type for field in fields(kind)}, f"{place}." * bool(place)
     if unknown := sorted(value.keys() - known.keys()):
-        raise SettingError(f"{place}.{unknown[0]} is not a setting of this version of foldspeed.")
+        like = "".join(f" Did you mean {start}{x}?" for x in difflib.get_close_matches(unknown[0], known, 1))
+        raise SettingError(f"{start}{unknown[0]} is not a setting of this version of foldspeed.{like}")
     build: Any = kind
-    return build(**{name: _parse(known[name], item, f"{place}.{name}") for name, item in value.items()})
+    return build(**{name: parse(known[name], item, start + name) for name, item in value.items()})
 
 
 _FINETUNING = Config(
@@ -230,12 +255,14 @@ def _multimer(base: Config, name: str, **features: Any) -> Config:
         extra_msa=replace(base.extra_msa, outer_product_first=True),
         structure=replace(base.structure, length_unit=20.0),
         features=replace(base.features, block_deletion=False, **features),
+        loss=replace(base.loss, violation=0.03 * base.loss.violation),
     )
 
 
 _MONOMERS = [_released(number, ptm) for number in range(1, 6) for ptm in (False, True)]
+_OF_V3 = {"recycles": 20, "training_recycles": 3, "tolerance": 0.5, "clamp_rate": 1.0}
 _MULTIMERS = [
-    _multimer(_released(1, True), f"model_{number}_multimer_v3", extra_rows=rows, recycles=20, tolerance=0.5)
+    _multimer(_released(1, True), f"model_{number}_multimer_v3", extra_rows=rows, **_OF_V3)
     for number, rows in enumerate((2048, 2048, 2048, 1152, 1152), 1)
 ]
 PRESETS = {

@@ -39,7 +39,9 @@ class InputErrors(FoldspeedError, ValueError):
         return "\n".join([*map(str, self.problems[:20]), *more])
 
 
-def raise_problems(problems: list[InputError]) -> None:
+def raise_problems(problems: list[InputError], way_round: str = "") -> None:
+    if problems and way_round:
+        problems = [type(first := problems[0])(first.file, f"{first.message} {way_round}", first.line), *problems[1:]]
     if problems:
         raise problems[0] if len(problems) == 1 else InputErrors(problems)
 

@@ -38,6 +38,19 @@ def write_text(path: str | os.PathLike[str], text: str) -> None:
         partial.write_text(text, encoding="utf-8", newline="\n")
 
 
+def append_line(path: Path, line: str) -> None:
+    """A full disk leaves no part of it."""
+    data = f"{line}\n".encode(errors="backslashreplace")
+    with path.open("ab", buffering=0) as file:
+        size = file.tell()
+        try:
+            while data:
+                data = data[file.write(data) :]
+        except OSError as error:
+            file.truncate(size)
+            raise OSError(error.errno, error.strerror, str(path)) from None
+
+
 def check_writable(path: Path) -> None:
     """Raise before the work, and not after it, if this file cannot be written."""
     if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
@@ -69,8 +82,12 @@ def locked(path: Path) -> Iterator[None]:
 
 @contextmanager
 def output_folder(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """Make the folder, prove that it can be written, and keep other runs out of it until the block ends."""
+    """Make the folder, prove that it can be written, and keep other runs out of it until the block ends.
+
+    If the block fails before anything is written, a folder that was made for it is removed.
+    """
     path = Path(path)
+    is_new = not os.path.lexists(path)
     try:
         path.mkdir(parents=True, exist_ok=True)
         lock = (path / ".lock").open("a")
@@ -89,4 +106,11 @@ def output_folder(path: str | os.PathLike[str]) -> Iterator[Path]:
             else:
                 for left_by_a_crash in path.glob(f".{'[0-9a-f]' * 12}.partial"):
                     shutil.rmtree(left_by_a_crash, ignore_errors=True)
-        yield path
+        try:
+            yield path
+        except BaseException:
+            with suppress(OSError):
+                if is_new and [x.name for x in path.iterdir()] == [".lock"]:
+                    (path / ".lock").unlink()
+                    path.rmdir()
+            raise

@@ -12,6 +12,7 @@ from typer.testing import CliRunner
 from foldspeed.cli import app
 from foldspeed.data import read_structure
 from foldspeed.predict import Prediction
+from foldspeed.train.toml import read_toml
 from tests.support.models import ASSETS, CYTOCHROME
 
 DEMO, WEIGHTS = ASSETS.parents[1] / "examples/demo", ASSETS / "stored/run-v1/weights.safetensors"
@@ -36,11 +37,34 @@ def test_train_then_predict_with_no_further_flag(tmp_path):
 def test_check_prints_one_object():
     result = run("check", DEMO, "--json")
     found, sequence = json.loads(result.stdout), CYTOCHROME[1].read_text().split()[1]
+    structure, alignment = DEMO / "structures/d1cih__.pdb.gz", DEMO / "alignments/d1cih__.a3m"
     assert result.exit_code == 0 and found == {
         "jobs": [{"name": "d1cih__", "chains": [{"sequence": sequence, "copies": 1, "msa_rows": 19}]}],
         "structures": [{"name": "d1cih__", "chains": [{"id": "A", "sequence": sequence, "resolved": 108}]}],
         "problems": [],
+        "training": [{"file": str(structure), "chain": "A", "used": True, "reason": f"with {alignment}."}],
     }
+
+
+def test_check_tells_of_each_chain_whether_it_is_used_and_why():
+    lines = run("check", ASSETS / "packaged").stdout.splitlines()
+    assert sum(". Used, with " in x for x in lines) == 16 and "Chains that train would use: 16 of 22." in lines
+    assert sum(". LEFT OUT, as no alignment has its sequence" in x for x in lines) == 6
+    assert "would use: 22 of 22" in run("check", ASSETS / "packaged", "--msa-mode", "single_sequence").stdout
+
+
+def test_flags_reach_the_saved_settings(tmp_path):
+    flags = """--preset tiny --steps 0 --lr 3e-4 --schedule cosine --warmup-steps 7 --accumulate 3 --crop 20
+        --max-msa 4:6 --num-recycle 2 --loss-weight violation=0.5 --loss-weight pae=0 --set train.clip_norm=2
+        --freeze heads --set dataset.sampling=uniform --freeze *.norm --msa-mode single_sequence
+        --validate-every 9"""
+    assert run("train", DEMO, tmp_path, *flags.split()).exit_code == 0
+    expected = {"batch_size": 3, "loss.violation": 0.5, "loss.pae": 0, "tuning.freeze": ["heads", "*.norm"]}
+    expected |= {"train.learning_rate": 3e-4, "train.schedule": "cosine", "train.warmup_steps": 7, "train.clip_norm": 2}
+    expected |= {"features.crop": 20, "features.clusters": 4, "features.extra_rows": 6, "features.training_recycles": 2}
+    expected |= {"dataset.sampling": "uniform", "dataset.msa_mode": "single_sequence", "validation.every": 9}
+    saved = read_toml(tmp_path / "config.toml")
+    assert {key: saved[key] for key in expected} == expected
 
 
 def test_check_exits_1_on_a_problem_and_a_name_stays_text(tmp_path):
@@ -74,7 +98,17 @@ def test_check_exits_1_on_a_problem_and_a_name_stays_text(tmp_path):
         (["predict", CYTOCHROME[1], "out", "--templates"], 2, "no sequence is sent unasked"),
         (["predict", CYTOCHROME[1], "out", "--initial-guess", "--zip"], 1, "needs a structure"),
         (["predict", CYTOCHROME[1], "out", "--max-template-date", "May"], 2, "Write 2021-09-30"),
-        (["train", DEMO, "out", "--preset", "tiny_multimer"], 2, "multimer"),
+        (["train", DEMO, "out", "--set", "train.learning_rat=1"], 2, "Did you mean train.learning_rate?"),
+        (["train", DEMO, "out", "--loss-weight", "violation"], 2, "with = between them"),
+        (["train", DEMO, "out", "--lr", "nan"], 2, "train.learning_rate is nan"),
+        (["train", DEMO, "out", "--schedule", "step"], 2, "one of linear, cosine, constant"),
+        (["train", DEMO, "out", "--accumulate", 2, "--batch-size", 3], 2, "batch of 2, not of 3"),
+        (["train", DEMO, "out", "--config", "file"], 1, "file, line 1: This is not TOML"),
+        (["train", DEMO, "out", "--preset", "tiny", "--freeze", "trunk"], 2, "Names start with inputs, recycling"),
+        (["train", DEMO, "out", "--preset", "tiny", "--freeze", "*"], 2, "nothing to train"),
+        (["train", DEMO, "out", "--preset", "tiny", "--lora-rank", 2], 2, "Give --weights"),
+        (["train", DEMO, "out", "--preset", "tiny", "--templates"], 2, "no sequence is sent unasked"),
+        (["train", DEMO, "out", "--preset", "tiny", "--validation-fraction", 0.2], 2, "all one cluster"),
         (
             ["predict", CYTOCHROME[1], "out", "--weights", WEIGHTS, "--backend", "native", "--precision", "fp16"],
             1,

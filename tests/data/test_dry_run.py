@@ -34,7 +34,8 @@ def test_a_structure_file(packaged, cytochrome):
 
 def test_a_training_folder(packaged):
     found = survey(packaged)
-    assert (len(found.jobs), len(found.structures), len(found.examples), found.problems) == (8, 8, 16, [])
+    used = sum(x.is_used for x in found.chains)
+    assert (len(found.jobs), len(found.structures), used, found.problems) == (8, 8, 16, [])
     assert any("2sdf" in note for note in found.notes)
 
 
@@ -52,5 +53,5 @@ def test_nothing_readable_is_a_problem(write, tmp_path, name):
 
 
 def test_a_dry_run_does_not_import_torch(packaged):
-    code = "import sys, foldspeed.data as d; assert d.survey(sys.argv[1]).examples and 'torch' not in sys.modules"
+    code = "import sys, foldspeed.data as d; assert d.survey(sys.argv[1]).chains and 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code, packaged], check=True)

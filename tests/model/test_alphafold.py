@@ -136,13 +136,14 @@ def test_a_model_without_templates_refuses_them():
         fs.AlphaFold(replace(CONFIG, templates=None))(example(CONFIG))
 
 
-def test_clashes_among_all_atoms_are_those_among_near_ones():
+@pytest.mark.parametrize("faults", [None, torch.arange(30 * 14) % 3])
+def test_clashes_among_all_atoms_are_those_among_near_ones(faults):
     batch = example(small_config(crop=30), templates=(), recycles=0)
     atoms = (0.6 * batch["atom14_gt_positions"].double() + 0.1 * torch.randn(30, 14, 3)).requires_grad_()
     radii, found = tables("cpu", torch.float64).atom14_radius[batch["aatype"]], []
     for clashes in (_clashes_nearby, _clashes_of_all):
-        total = clashes(atoms, radii, batch)
-        found.append((total, torch.autograd.grad(3 * total, atoms)))
+        total, shares = clashes(atoms, radii, batch, faults)
+        found.append((total, shares, torch.autograd.grad(3 * total, atoms)))
     assert found[0][0] > 10
     assert_close(*found)
 

@@ -14,3 +14,10 @@ def data(tmp_path):
     for path, name in zip(files, ("a.pdb.gz", "d.a3m", "b.pdb.gz", "c.a3m"), strict=True):
         shutil.copy(path, folder / name)
     return folder
+
+
+@pytest.fixture(autouse=True)
+def _no_plots(request, monkeypatch):
+    """Drawing takes longer than these runs do."""
+    if "plots" not in request.node.name:
+        monkeypatch.setattr("foldspeed.report.plot_curves", lambda *_: None)

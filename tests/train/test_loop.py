@@ -1,5 +1,4 @@
 import itertools
-import json
 import logging
 import shutil
 import signal
@@ -9,22 +8,15 @@ import pytest
 import torch
 
 import foldspeed as fs
+from foldspeed.data import Example
 from foldspeed.files import output_folder
 from foldspeed.nn.base import randomise
 from foldspeed.train import Trainer, loop
 from foldspeed.train.folder import RunFolder
 from tests.support.models import ASSETS, CYTOCHROME, example, small_config
+from tests.support.runs import metrics, outcome
 
 CONFIG = small_config()
-
-
-def metrics(out):
-    return [json.loads(line) | {"seconds": None} for line in (out / "metrics.jsonl").read_text().splitlines()]
-
-
-def outcome(out):
-    last = {path.name: path.read_bytes() for path in max((out / "checkpoint").iterdir()).iterdir()}
-    return metrics(out), (out / "weights.safetensors").read_bytes(), last
 
 
 def test_a_run_that_is_broken_off_in_any_way_ends_as_the_unbroken_one(data, tmp_path):
@@ -76,8 +68,12 @@ def test_fine_tuning_starts_its_average_from_the_loaded_weights(data, tmp_path):
         ({"seed": 1}, "seed 0"),
         ({"batch_size": 3}, "batch size 1"),
         ({"preset": "model_1"}, "preset tiny"),
-        ({"preset": small_config(crop=9)}, "other settings"),
-        ({"data": ASSETS.parents[1] / "examples/demo"}, "other data"),
+        ({"preset": small_config(crop=9)}, r"features.crop 14 \(now 9\)"),
+        (
+            {"learning_rate": 0.1, "freeze": "heads"},
+            r"freeze none \(now \['heads'\]\), train.learning_rate 0.005 \(now 0.1",
+        ),
+        ({"data": ASSETS.parents[1] / "examples/demo"}, r"other data \(1 new: d1cih__:A; 2 gone: a:A, b:A\)"),
         ({"weights": ASSETS / "stored/run-v1"}, "other starting weights"),
     ],
 )
@@ -114,6 +110,11 @@ def test_a_bad_file_stops_it_before_any_work_and_a_spare_one_is_noted(data, tmp_
     with caplog.at_level(logging.WARNING):
         fs.train(data, tmp_path / "out", preset=CONFIG, steps=0)
     assert "spare.a3m: left over" in caplog.text
+    (data / "cut.pdb").write_text("ATOM      1  N\n")
+    with pytest.raises(fs.InputError, match="pass --skip-unreadable"):
+        fs.train(data, tmp_path / "out", steps=0)
+    fs.train(data, tmp_path / "out", steps=0, skip_unreadable=True)
+    assert "save the file again. It is left out." in caplog.text
 
 
 def test_steps_that_are_not_finite_name_the_example_and_end_the_run(tmp_path, monkeypatch, caplog):
@@ -131,6 +132,36 @@ def test_steps_that_are_not_finite_name_the_example_and_end_the_run(tmp_path, mo
     assert fs.AlphaFold.from_file(tmp_path / "out").config == CONFIG
 
 
+def test_of_a_batch_only_the_example_at_fault_is_named(data, tmp_path, monkeypatch, caplog):
+    batch = Example.batch
+
+    def spoilt(self, *arguments, **more):
+        own = batch(self, *arguments, **more)
+        return own | {"chi_angles": own["chi_angles"] * (torch.nan if self.name == "b:A" else 1)}
+
+    monkeypatch.setattr(Example, "batch", spoilt)
+    with pytest.raises(fs.FoldspeedError, match="not finite"):
+        fs.train(data, tmp_path / "out", preset=CONFIG, steps=1, batch_size=2)
+    assert "Not finite for b:A: loss, chi." in caplog.text
+
+
+def test_changes_are_taken_on_request_and_told_of(data, tmp_path, caplog):
+    fs.train(data, tmp_path / "out", preset=CONFIG, steps=1)
+    (data / "b.pdb.gz").unlink()
+    fs.train(data, tmp_path / "out", steps=2, learning_rate=0.3, accept_changes=True)
+    assert "learning_rate 0.005 (now 0.3)" in caplog.text and "(1 gone: b:A)" in caplog.text
+    assert metrics(fs.train(data, tmp_path / "out", steps=3).parent)[-1]["learning_rate"] == pytest.approx(0.03)
+    with pytest.raises(fs.InputError, match="Resume it as it was, or start"):
+        fs.train(data, tmp_path / "out", steps=4, freeze=["heads"], accept_changes=True)
+
+
+@pytest.mark.ci
+def test_workers_change_nothing(data, tmp_path):
+    for workers in (0, 2):
+        fs.train(data, tmp_path / str(workers), preset=CONFIG, steps=4, batch_size=2, workers=workers)
+    assert outcome(tmp_path / "0") == outcome(tmp_path / "2")
+
+
 def test_it_trains_in_bfloat16(data, tmp_path):
     losses = [
         metrics(fs.train(data, tmp_path / each, preset=CONFIG, steps=3, precision=each).parent)[-1]["loss"]
@@ -144,11 +175,11 @@ def test_it_saves_as_time_passes_and_on_sigterm(data, tmp_path, monkeypatch):
         return RunFolder(tmp_path / "out").read().steps
 
     with pytest.raises(KeyboardInterrupt):
-        fs.train(data, tmp_path / "out", preset=CONFIG, on_step=lambda _: signal.raise_signal(signal.SIGTERM))
+        fs.train(data, tmp_path / "out", preset=CONFIG, steps=9, on_step=lambda _: signal.raise_signal(signal.SIGTERM))
     assert saved_steps() == 2
     monkeypatch.setattr(loop, "_SECONDS_BETWEEN_SAVES", 0)
     with pytest.raises(ZeroDivisionError):
-        fs.train(data, tmp_path / "out", on_step=lambda _: 1 / 0)
+        fs.train(data, tmp_path / "out", steps=9, on_step=lambda _: 1 / 0)
     assert saved_steps() == 3
 
 
@@ -185,7 +216,7 @@ def test_a_configuration_that_could_not_be_read_back_is_refused_first(data, tmp_
 
 def test_a_step_that_cannot_fit_is_refused_before_anything_is_saved(data, tmp_path, monkeypatch):
     monkeypatch.setenv("FOLDSPEED_MEMORY", "0.21")
-    with pytest.raises(fs.InputError, match=r"b.pdb.gz: A step on b:A does not fit. 128 residues .* smaller crop"):
+    with pytest.raises(fs.InputError, match=r"b.pdb.gz: A step on b:A does not fit. 128 residues .* smaller --crop"):
         fs.train(data, tmp_path / "run", preset="tiny", steps=1)
     assert not list((tmp_path / "run").rglob("*.safetensors"))
 

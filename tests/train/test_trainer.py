@@ -1,5 +1,6 @@
 from collections import Counter
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -9,7 +10,7 @@ from torch.testing import assert_close
 import foldspeed as fs
 from foldspeed.nn.base import randomise
 from foldspeed.train import Trainer, learning_rate
-from foldspeed.train.batches import _made_ahead, examples_of
+from foldspeed.train.batches import Order
 from tests.support.errors import assert_within
 from tests.support.models import example, gradients, small_config, with_features
 
@@ -19,6 +20,12 @@ CONFIG = small_config()
 @pytest.mark.parametrize(("step", "rate"), [(1, 1e-6), (500, 5e-4), (1000, 1e-3), (50_000, 1e-3), (50_001, 9.5e-4)])
 def test_alphafolds_schedule(step, rate):
     assert learning_rate(fs.Config().train, step) == pytest.approx(rate)
+
+
+@pytest.mark.parametrize(("schedule", "rate"), [("linear", 0.75), ("cosine", 0.85355), ("constant", 1)])
+def test_a_quarter_through_each_schedule(schedule, rate):
+    recipe = fs.config.TrainConfig(1, 0, decay_start=10, decay_steps=100, decay_to=0, schedule=schedule)
+    assert learning_rate(recipe, 35) == pytest.approx(rate, rel=1e-4)
 
 
 def test_a_step_clips_the_batchs_gradient_then_takes_adams_step_then_averages():
@@ -61,21 +68,16 @@ def test_it_memorises_a_short_chain():
 @settings(max_examples=30, derandomize=True, deadline=None)
 @given(count=st.integers(1, 12), size=st.integers(1, 7), seed=st.integers(0, 2**63 - 1))
 def test_each_epoch_takes_every_example_once_whatever_the_batch_size(count, size, seed):
-    taken = [x for step in range(count) for x in examples_of(range(count), seed, step, size)]
+    taken = [x for step in range(count) for x in Order(range(count), seed).of_step(step, size)]
     assert all(Counter(taken[start : start + count]) == Counter(range(count)) for start in range(0, len(taken), count))
-    assert taken == [examples_of(range(count), seed, step, 1)[0] for step in range(count * size)]
+    assert taken == [Order(range(count), seed).of_step(step, 1)[0] for step in range(count * size)]
 
 
-def test_batches_made_ahead_come_in_order_and_an_error_in_its_turn():
-    begun = []
-
-    def makers():
-        for number in (4, 2, 0, 1, 1, 1, 1):
-            begun.append(number)
-            yield lambda number=number: {"x": torch.tensor(4 // number)}
-
-    batches = _made_ahead(makers(), torch.device("cpu"))
-    assert next(batches)["x"] == 1 and begun == [4, 2, 0]
-    assert next(batches)["x"] == 2
-    with pytest.raises(ZeroDivisionError):
-        next(batches)
+@settings(max_examples=30, derandomize=True, deadline=None)
+@given(
+    weights=st.lists(st.floats(0, 100), min_size=1, max_size=12).filter(lambda x: sum(x) > 0.1), seed=st.integers(0, 99)
+)
+def test_an_epoch_has_each_example_as_often_as_its_weight_says(weights, seed):
+    taken = Order(range(len(weights)), seed, np.array(weights)).of_step(3, len(weights))
+    expected = np.array(weights) * len(weights) / sum(weights)
+    assert (abs(np.bincount(taken, minlength=len(weights)) - expected) < 1).all()

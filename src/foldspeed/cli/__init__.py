@@ -2,15 +2,15 @@
 
 import json
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 import foldspeed
 from foldspeed.cli import display
-from foldspeed.cli.options import AUTO, BACKENDS, Alignments, Device, Devices, Out, listed, numbers, under_launcher
+from foldspeed.cli.options import BACKENDS, Alignments, Device, listed, numbers
 from foldspeed.cli.predict import Command, predict
-from foldspeed.config import PRESETS
+from foldspeed.cli.train import train
 from foldspeed.errors import FoldspeedError, SettingError
 from foldspeed.files import check_writable, write_text
 from foldspeed.memory import spare_page_faults
@@ -37,63 +37,7 @@ def _options(
     pass
 
 
-@app.command()
-def train(
-    data: Annotated[
-        Path, typer.Argument(metavar="DATA", help="A folder of PDB or mmCIF structures and A3M alignments.")
-    ],
-    out: Out,
-    preset: Annotated[
-        str | None, typer.Option(help=f"{', '.join(PRESETS)}. By default that of the weights, or initial_training.")
-    ] = None,
-    steps: Annotated[int, typer.Option(help="The step to stop at, counting those of earlier runs on OUT.")] = 1000,
-    seed: Annotated[int | None, typer.Option(help="Fixes every random choice. 0 in a new run.")] = None,
-    weights: Annotated[Path | None, typer.Option(help="Start from DeepMind's, OpenFold's or our own.")] = None,
-    batch_size: Annotated[int | None, typer.Option(help="Examples in each step. 1 in a new run.")] = None,
-    precision: Annotated[str | None, typer.Option(help=f"auto, fp32, bf16 or fp16. {AUTO}")] = None,
-    backend: Annotated[str | None, typer.Option(help=BACKENDS)] = None,
-    device: Device = "auto",
-    devices: Devices = None,
-    dap: Annotated[int, typer.Option(help="So many devices share each example, for longer crops.")] = 1,
-    zero: Annotated[int, typer.Option(help="1, 2 or 3 shards the weights and the optimizer over the devices.")] = 0,
-    initial_scale: Annotated[float | None, typer.Option(help="The first scale of the loss in fp16: 1024.")] = None,
-    scale_growth_interval: Annotated[
-        int | None, typer.Option(help="Steps with no overflow that double it: 1000.")
-    ] = None,
-    scale_backoff: Annotated[float | None, typer.Option(help="What an overflow multiplies it by: 0.5.")] = None,
-    scale_hysteresis: Annotated[int | None, typer.Option(help="The overflows that it takes to lower it: 1.")] = None,
-) -> None:
-    """Train or fine-tune a model. Run it again on the same OUT to resume."""
-    spare_page_faults()
-    with display.reporting(), display.Bar("Training") as bar:
-        devices, is_first = under_launcher(devices)
-
-        def on_step(record: dict[str, Any]) -> None:
-            bar.show(record["step"], steps, f"loss {record['loss']:.3f}")
-
-        scaling = {"initial_scale": initial_scale, "growth_interval": scale_growth_interval}
-        scaling |= {"backoff_factor": scale_backoff, "hysteresis": scale_hysteresis}
-        path = foldspeed.train(
-            data,
-            out,
-            preset=preset,
-            steps=steps,
-            seed=seed,
-            weights=weights,
-            batch_size=batch_size,
-            precision=precision,
-            backend=backend,
-            device=device,
-            devices=devices,
-            dap=dap,
-            zero=zero,
-            loss_scaling={name: x for name, x in scaling.items() if x is not None},
-            on_step=on_step,
-        )
-    if is_first:
-        display.say(f"The weights are in {path}")
-
-
+app.command()(train)
 app.command(cls=Command)(predict)
 
 
@@ -128,13 +72,16 @@ def convert(
 def check(
     input: Annotated[Path, typer.Argument(metavar="INPUT", help="Any file or folder that train or predict takes.")],
     alignments: Alignments = None,
+    msa_mode: Annotated[str | None, typer.Option(help="single_sequence, as train would be given it.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object on standard output.")] = False,
 ) -> None:
     """A dry run: show what train or predict would read, and what they would refuse. Exits 1 on a problem."""
     from foldspeed.data import survey
 
     with display.reporting():
-        found = survey(input, alignments)
+        if msa_mode not in (None, "single_sequence"):
+            raise SettingError("A dry run searches nothing. Give --msa-mode single_sequence, or leave the flag out.")
+        found = survey(input, alignments, single_sequence=bool(msa_mode))
     if as_json:
         print(json.dumps(found.to_json()))
     display.show_survey(found, only_remarks=as_json)

@@ -103,33 +103,31 @@ def _table(headings: list[str], rows: list[list[object]]) -> None:
 
 def show_survey(found: "Survey", only_remarks: bool) -> None:
     if not only_remarks:
-        summary = found.to_json()
         _table(
             ["Job", "Residues", "Copies", "MSA rows"],
-            [
-                [job["name"], len(chain["sequence"]), chain["copies"], chain["msa_rows"] or "none"]
-                for job in summary["jobs"]
-                for chain in job["chains"]
-            ],
+            [[name, len(x.sequence), x.copies, x.msa_rows or "none"] for name, chains in found.jobs for x in chains],
         )
-        _table(
-            ["Structure", "Chain", "Residues", "Resolved"],
-            [
-                [name, chain.id, len(chain.sequence), chain.resolved]
-                for name, chains in found.structures
-                for chain in chains
-            ],
-        )
-        if found.examples:
-            say(f"Chains that train would use: {len(found.examples)}.")
-        if any(chain.alignment is None for job in found.jobs for chain in job.chains):
+        _show_chains(found)
+        if any(not chain.msa_rows for job in found.jobs for chain in job.chains):
             say("To predict a job with no MSA, pass --alignments or --msa-mode single_sequence.")
+    listed = set() if only_remarks else set(map(str, found.chains))
     for note in found.notes:
-        _remark(note)
+        if note not in listed:
+            _remark(note)
     for problem in found.problems:
         _remark(f"Problem: {problem}", "red")
     if not (only_remarks or found.problems):
         say("No problems.")
+
+
+def _show_chains(found: "Survey") -> None:
+    """A line for each, and no table, which would take minutes to lay out for the whole PDB."""
+    chains, verdicts = [(path, x) for path, some in found.structures for x in some], found.chains
+    for (path, chain), verdict in itertools.zip_longest(chains, verdicts):
+        use = f" {'Used' if verdict.is_used else 'LEFT OUT'}, {verdict.reason}" if verdict else ""
+        print(_printable(f"{path}, chain {chain.id}: {len(chain.sequence)} residues, {chain.resolved} resolved.{use}"))
+    if verdicts:
+        say(f"Chains that train would use: {sum(x.is_used for x in verdicts)} of {len(verdicts)}.")
 
 
 def show_machine(machine: dict[str, str], notes: list[str]) -> None:

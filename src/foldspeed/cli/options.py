@@ -1,7 +1,7 @@
 """What several commands have in common."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -19,6 +19,11 @@ Devices = Annotated[
 Alignments = Annotated[
     Path | None, typer.Option(help="An A3M or Stockholm file, or a folder of them, matched to the jobs by sequence.")
 ]
+
+
+def in_panel(panel: str) -> Any:
+    """-> what makes an option of that part of the help, from its text and any names."""
+    return lambda text, *names: typer.Option(*names, help=text, rich_help_panel=panel)
 
 
 def under_launcher(devices: int | None) -> tuple[int | None, bool]:
@@ -39,3 +44,9 @@ def numbers(text: str | None, flag: str) -> list[int]:
         return [int(item) for item in listed(text)]
     except ValueError:
         raise SettingError(f"{flag} is {text!r}. Give whole numbers, with commas between them.") from None
+
+
+def max_msa_as_two(text: str | None) -> dict[str, int]:
+    if len(both := numbers((text or "").replace(":", ","), "--max-msa")) != 2 and text:
+        raise SettingError(f"--max-msa is {text!r}. Give two numbers, such as 512:5120.")
+    return dict(zip(("max_seq", "max_extra_seq"), both, strict=False))

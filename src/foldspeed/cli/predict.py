@@ -9,8 +9,18 @@ from typer.core import TyperCommand
 
 import foldspeed
 from foldspeed.cli import display
-from foldspeed.cli.options import AUTO, BACKENDS, Alignments, Device, Devices, Out, numbers, under_launcher
-from foldspeed.errors import SettingError
+from foldspeed.cli.options import (
+    AUTO,
+    BACKENDS,
+    Alignments,
+    Device,
+    Devices,
+    Out,
+    in_panel,
+    max_msa_as_two,
+    numbers,
+    under_launcher,
+)
 from foldspeed.memory import spare_page_faults
 
 _BARE = "(no value)"
@@ -26,11 +36,7 @@ class Command(TyperCommand):
         return super().parse_args(ctx, [f"{x}={_BARE}" if y else x for x, y in zip(args, is_bare, strict=True)])
 
 
-def _in(panel: str) -> Any:
-    return lambda text, *names: typer.Option(*names, help=text, rich_help_panel=panel)
-
-
-_model, _msa, _template, _relax, _output = map(_in, ("Models", "Alignments", "Templates", "Relaxing", "Output"))
+_model, _msa, _template, _relax, _output = map(in_panel, ("Models", "Alignments", "Templates", "Relaxing", "Output"))
 
 
 def predict(
@@ -108,10 +114,7 @@ def predict(
         for name in _OF_JAX:
             if given.pop(name):
                 warnings.warn(f"--{name.replace('_', '-')} is for JAX, and has no effect here.", stacklevel=1)
-        if given.pop("max_msa"):
-            if len(both := numbers(str(max_msa).replace(":", ","), "--max-msa")) != 2:
-                raise SettingError(f"--max-msa is {max_msa!r}. Give two numbers, such as 512:5120.")
-            given["max_seq"], given["max_extra_seq"] = both
+        given |= max_msa_as_two(given.pop("max_msa"))
         del given["calc_extra_ptm"]
         given["templates"], given["devices"] = given.pop("custom_template_path") or (), under_launcher(devices)[0]
         given["model_order"] = tuple(numbers(model_order, "--model-order"))

@@ -5,9 +5,10 @@ Importing this package does not import torch, so that a dry run is quick.
 
 from foldspeed.data.a3m import read_alignment
 from foldspeed.data.dry_run import Survey, survey
-from foldspeed.data.examples import Example, load_example
+from foldspeed.data.examples import Example
 from foldspeed.data.fasta import JobChain
 from foldspeed.data.jobs import Job, Jobs, read_jobs
+from foldspeed.data.loading import load_example
 from foldspeed.data.structure import read_structure
 from foldspeed.data.templates import Templates, align_template, read_templates
 from foldspeed.data.training import TrainingSet, read_training_set

@@ -1,126 +1,107 @@
 """What `train` or `predict` would read from a path, and what they would refuse."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from foldspeed.data.folders import Kind, Remarks, find_files, is_folder, kind_of, stem_of
-from foldspeed.data.jobs import Job, Jobs, collect_jobs, read_jobs
-from foldspeed.data.matching import CA
+from foldspeed.data.index import ChainEntry, Index, index_of
+from foldspeed.data.jobs import Jobs, collect_jobs, read_jobs
+from foldspeed.data.library import ALIGNMENTS, sources
+from foldspeed.data.names import distinct_names, safe_name
+from foldspeed.data.structure import NoProtein
 from foldspeed.data.text import AnyPath
-from foldspeed.data.training import TrainingSet, match, nothing_matches, read_alignments, read_structures
-from foldspeed.protein.records import Alignment, Chain
+from foldspeed.data.training import Matching, Structures, TrainingSet, Verdict, nothing_matches
 
 
-class ChainSummary(NamedTuple):
-    id: str
+class ProteinSummary(NamedTuple):
     sequence: str
-    resolved: int  # Residues with a Cα.
+    copies: int
+    msa_rows: int
 
 
-class StructureSummary(NamedTuple):
+class JobSummary(NamedTuple):
     name: str
-    chains: list[ChainSummary]
+    chains: list[ProteinSummary]
 
 
 @dataclass
 class Survey(Remarks):
-    """All that could be read, whether or not it can be used. `examples` names what `train` would learn from."""
+    """All that could be read, whether or not it can be used. `chains` tells what `train` would do with each."""
 
-    jobs: list[Job] = field(default_factory=list)
-    structures: list[StructureSummary] = field(default_factory=list)
-    examples: list[str] = field(default_factory=list)
+    jobs: list[JobSummary] = field(default_factory=list)
+    structures: Structures = ()
+    chains: list[Verdict] = field(default_factory=list)
 
     def to_json(self) -> dict[str, Any]:
         """The object that `foldspeed check --json` prints."""
+
+        def described(chains: Sequence[ChainEntry]) -> list[dict[str, Any]]:
+            return [{"id": x.id, "sequence": x.sequence, "resolved": x.resolved} for x in chains]
+
+        verdicts = [{"file": x.structure, "chain": x.id, "used": x.is_used, "reason": x.reason} for x in self.chains]
         return {
-            "jobs": [
-                {
-                    "name": job.name,
-                    "chains": [
-                        {
-                            "sequence": chain.sequence,
-                            "copies": chain.copies,
-                            "msa_rows": chain.depth,
-                        }
-                        for chain in job.chains
-                    ],
-                }
-                for job in self.jobs
-            ],
-            "structures": [
-                {"name": name, "chains": [chain._asdict() for chain in chains]} for name, chains in self.structures
-            ],
+            "jobs": [{"name": name, "chains": [x._asdict() for x in chains]} for name, chains in self.jobs],
+            "structures": [{"name": stem_of(Path(path)), "chains": described(x)} for path, x in self.structures],
             "problems": [
-                {
-                    "file": problem.file,
-                    "message": f"line {problem.line}: {problem.message}" if problem.line else problem.message,
-                }
-                for problem in self.problems
+                {"file": x.file, "message": f"line {x.line}: {x.message}" if x.line else x.message}
+                for x in self.problems
             ],
-        }
+        } | ({"training": verdicts} if verdicts else {})
 
 
-def survey(input: AnyPath, alignments: AnyPath | None = None) -> Survey:
+def survey(input: AnyPath, alignments: AnyPath | None = None, single_sequence: bool = False) -> Survey:
     """Read a file or a folder. A folder with a structure anywhere in it is read as `train` reads it."""
-    path, listing = Path(input), Remarks()
-    files = (
-        find_files(path, [Kind.FASTA, Kind.A3M, Kind.STRUCTURE], listing, recursive=True) if is_folder(path) else [path]
-    )
-    kinds = [kind_of(file) for file in files]
-    if Kind.STRUCTURE not in kinds:
+    path, found = Path(input), TrainingSet()
+    kinds = [Kind.FASTA, *ALIGNMENTS, Kind.STRUCTURE]
+    files = find_files(path, kinds, found, recursive=True) if is_folder(path) else [path]
+    if not any(kind_of(x) is Kind.STRUCTURE for x in files):
         jobs = read_jobs(path, alignments)
-        return Survey(_in_order(jobs), notes=jobs.notes, problems=jobs.problems)
-
-    # All three write to the same notes and problems.
-    jobs = Jobs(notes=listing.notes, problems=listing.problems)
-    training = TrainingSet(notes=listing.notes, problems=listing.problems)
-    collect_jobs({file: [file] for file in files if kind_of(file) is not Kind.STRUCTURE}, alignments, jobs)
-    found = Survey(_in_order(jobs), notes=listing.notes, problems=listing.problems)
-    structures = _summarised(read_structures(files, found), found.structures)
+        return Survey(_summaries(jobs), notes=jobs.notes, problems=jobs.problems)
     if not is_folder(path):
-        list(structures)
-        return found
+        structures = list(Index().structures(files, found))
+        return Survey([], structures, problems=found.problems + [NoProtein.of(x) for x, y in structures if not y])
 
-    if Kind.FASTA in kinds:
-        found.notes.append(
-            f"{path}: it holds structures, so it is read as `train` reads it, with its subfolders. `predict` reads no "
-            "subfolder: check a FASTA file by name to see what that would do."
+    others = [x for x in files if kind_of(x) is not Kind.FASTA]
+    with index_of(path) as index:
+        Matching(index, found, single_sequence=single_sequence).take(path, others, alignments)
+    has_sequences = len(others) < len(files)
+    listed = _with_sequences(path, files, alignments, found) if has_sequences else _of_alignments(found)
+    if not found.examples:
+        problem = nothing_matches(
+            path, TrainingSet(chains=found.chains, structures=found.structures, alignments=found.alignments)
         )
-    match(structures, _alignments(files, found.jobs), training)
-    found.examples = [example.name for example in training.examples]
-    if not training.examples:
-        problem = nothing_matches(path, files, Remarks(notes=found.notes))
         # Structures alone may be meant as templates, and beside a FASTA file they may be results.
-        if Kind.A3M in kinds and Kind.FASTA not in kinds:
+        if found.alignments and not has_sequences:
             found.problems.append(problem)
         else:
             found.notes.append(str(problem))
-    return found
+    return Survey(listed, found.structures, found.chains, notes=found.notes, problems=found.problems)
 
 
-def _in_order(jobs: Jobs) -> list[Job]:
-    return sorted([*jobs.jobs, *jobs.refused], key=lambda job: (job.source.parts, job.line or 0))
+def _with_sequences(
+    folder: Path, files: Sequence[Path], alignments: AnyPath | None, found: Remarks
+) -> list[JobSummary]:
+    collect_jobs(sources(x for x in files if kind_of(x) is not Kind.STRUCTURE), alignments, jobs := Jobs())
+    found.problems = list({str(x): x for x in (*jobs.problems, *found.problems)}.values())
+    found.notes += [
+        *jobs.notes,
+        f"{folder}: it holds structures, so it is read as `train` reads it, with its subfolders. `predict` reads no "
+        "subfolder: check a FASTA file by name to see what that would do.",
+    ]
+    return _summaries(jobs)
 
 
-def _alignments(files: Iterable[Path], jobs: Iterable[Job]) -> Iterator[tuple[Path, Alignment]]:
-    """The alignments that `train` would take. Those of jobs are in memory, and faults have been reported with them."""
-    read = {job.source: job.chains for job in jobs}
-    for path in files:
-        if kind_of(path) is Kind.A3M:
-            chains = read.get(path, ())
-            if len(chains) == 1 and chains[0].alignment:
-                yield path, chains[0].alignment
-            else:
-                yield from read_alignments([path], Remarks())
+def _of_alignments(found: TrainingSet) -> list[JobSummary]:
+    """From the index, since the alignments of a large set would not fit in memory."""
+    names = distinct_names([safe_name(Path(x[0]).name if x[1:] else stem_of(Path(x[0]))) for x, _ in found.alignments])
+    proteins = ([ProteinSummary(x.query, x.copies, x.depth) for x in entries] for _, entries in found.alignments)
+    return list(map(JobSummary, names, proteins))
 
 
-def _summarised(
-    structures: Iterable[tuple[Path, list[Chain]]], summaries: list[StructureSummary]
-) -> Iterator[tuple[Path, list[Chain]]]:
-    """Pass the structures on one at a time, so that their coordinates are never all in memory."""
-    for path, chains in structures:
-        summary = [ChainSummary(chain.id, chain.sequence, int(chain.mask[:, CA].sum())) for chain in chains]
-        summaries.append(StructureSummary(stem_of(path), summary))
-        yield path, chains
+def _summaries(jobs: Jobs) -> list[JobSummary]:
+    ordered = sorted([*jobs.jobs, *jobs.refused], key=lambda job: (job.source.parts, job.line or 0))
+    return [
+        JobSummary(job.name, [ProteinSummary(x.sequence, x.copies, x.depth) for x in job.chains]) for job in ordered
+    ]

@@ -1,126 +1,148 @@
-"""One training example: a chain and the alignment of its sequence."""
+"""One training example, as a note of where its parts are, and reading those when its turn comes."""
 
+import functools
 import hashlib
-import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from foldspeed.config import Config
-from foldspeed.data.a3m import query_of, read_alignment
-from foldspeed.data.matching import CA, QueryIndex, difference, lay_same_protein
+from foldspeed.data.fasta import JobChain
+from foldspeed.data.folders import Remarks
+from foldspeed.data.library import chains_of
+from foldspeed.data.matching import lay, places_on, trace_of
 from foldspeed.data.structure import read_structure
 from foldspeed.data.templates import read_templates
-from foldspeed.data.text import AnyPath
-from foldspeed.errors import InputError, SettingError
-from foldspeed.protein.records import Alignment, Chain
+from foldspeed.errors import InputError
+from foldspeed.protein.records import Chain
 
 if TYPE_CHECKING:
-    from foldspeed.features import Batch
+    from foldspeed.features import Batch, Evidence
 
-_CACHED = 16  # Examples.
+_CACHED = 16  # Files of each kind.
+_CHANGED = "The file has changed since the training set was read. Put it back, or start again."
+_TEMPLATES = 102  # A stream of random numbers apart from the others of a seed.
 
 
-@dataclass(frozen=True)
-class Example:
+class Offer(NamedTuple):
+    """An alignment of one protein."""
+
+    source: tuple[str, ...]  # Its file; or OpenFold's folder, and the files in that.
+    query: str
+    depth: int
+    digest: str
+    proteins: int = 1  # In that file.
+
+
+class Member(NamedTuple):
+    """A chain of an example."""
+
+    id: str
+    sequence: str  # The alignment's query, on which the chain is laid.
+    digest: str  # Of the chain as its file has it.
+    alignment: Offer | None  # None is the sequence alone.
+    templates: tuple[tuple[str, str, str], ...] = ()  # The file, the chain and its digest, best first.
+
+
+class Example(NamedTuple):
+    """A chain, or for the multimer the chains of one file."""
+
     name: str
-    sequence: str  # The alignment's query.
-    structure_path: Path
-    chain_id: str
-    alignment_path: Path
-    rows: int  # Of the alignment.
-    digests: tuple[str, str]  # Of the chain and of the alignment, when they were matched.
-    # Shared by the examples of a set, with the most recently used last.
-    cache: dict[tuple[str, str], tuple[Chain, Alignment]] = field(default_factory=dict, repr=False, compare=False)
+    structure: str
+    members: tuple[Member, ...]
+    resolution: float | None = None
+    least_plddt: float | None = None  # Of a prediction: residues below it count as unresolved.
+    is_paired: bool = False  # Its alignments are those of one complex, with their paired rows.
 
-    def load(self) -> tuple[Chain, Alignment]:
-        """The chain on the query's columns, and the alignment without repeated rows. Do not change their arrays."""
-        loaded = self.cache.pop(self.digests, None) or self._read()
-        self.cache[self.digests] = loaded
-        if len(self.cache) > _CACHED:
-            del self.cache[next(iter(self.cache))]
-        return loaded
+    @property
+    def residues(self) -> int:
+        return sum(len(x.sequence) for x in self.members)
 
-    def _read(self) -> tuple[Chain, Alignment]:
-        from foldspeed.features import unique_rows
+    @property
+    def content(self) -> str:
+        """Changes with what the files hold, but not with where they are."""
+        return " ".join(
+            " ".join([x.digest, x.alignment.digest if x.alignment else "", *(y for *_, y in x.templates)])
+            for x in self.members
+        )
 
-        changed = "The file has changed since the training set was read. Put it back, or start again."
-        alignment = read_alignment(self.alignment_path)
-        if alignment_digest(alignment) != self.digests[1]:
-            raise InputError(self.alignment_path, changed)
-        for chain in read_structure(self.structure_path):
-            laid = lay_same_protein(chain, self.sequence) if chain.id == self.chain_id else None
-            if laid and chain_digest(laid) == self.digests[0]:
-                return laid, unique_rows(alignment)
-        raise InputError(self.structure_path, changed)
+    def truth(self) -> list[Chain]:
+        """The chains on their queries' columns. Do not change their arrays."""
+        chains = _chains(self.structure, tuple((x.digest, x.sequence) for x in self.members))
+        return chains if self.least_plddt is None else [_confident(x, self.least_plddt) for x in chains]
+
+    def evidence(self, sequence: str, templates: int = 0, rng: np.random.Generator | None = None) -> "Evidence":
+        """Of one of its proteins, with the best templates; or given `rng`, some as AlphaFold's training draws them."""
+        from foldspeed.features import Evidence, single_sequence
+
+        member = next(x for x in self.members if x.sequence == sequence)
+        hits = [(Path(path), chain) for path, chain, _ in member.templates]
+        if rng is not None:
+            hits = [hits[i] for i in rng.permutation(len(hits))[: rng.integers(len(hits) + 1)]]
+        laid = read_templates((), sequence, templates, hits[:templates]).chains if hits else []
+        own = _aligned(member.alignment) if member.alignment else JobChain(sequence)
+        paired = own.paired if self.is_paired else None
+        return Evidence(own.alignment or single_sequence(sequence), paired, own.with_species, laid)
+
+    def batch(
+        self, config: Config, seed: int, step: int = 0, index: int = 0, recycles: int | None = None, best: bool = False
+    ) -> "Batch":
+        """Its features and labels. With `best`, the templates are the best and not drawn."""
+        from foldspeed.features import complex_training_features, training_features
+
+        rng = None if best else np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(_TEMPLATES, step, index)))
+        slots, truth = config.features.templates if config.templates else 0, self.truth()
+        evidence = functools.partial(self.evidence, templates=slots, rng=rng)
+        sizes, draw = replace(config.features, templates=slots), {"seed": seed, "step": step, "index": index}
+        if config.multimer:
+            return complex_training_features(truth, evidence, sizes, recycles=recycles, **draw)
+        own = evidence(truth[0].sequence)
+        return training_features(truth[0], own.alignment, sizes, templates=own.templates, recycles=recycles, **draw)
+
+
+@functools.lru_cache(_CACHED)
+def _chains(path: str, wanted: tuple[tuple[str, str], ...]) -> list[Chain]:
+    by_digest, found = {chain_digest(x): x for x in read_structure(path)}, []
+    for digest, query in wanted:
+        if (
+            not (chain := by_digest.get(digest))
+            or (places := places_on(chain.sequence, trace_of(chain), query)) is None
+        ):
+            raise InputError(path, _CHANGED)
+        found.append(replace(lay(chain, places, len(query)), sequence=query))
+    return found
+
+
+def _confident(chain: Chain, least: float) -> Chain:
+    kept = np.ones(len(chain.sequence), bool) if chain.plddt is None else chain.plddt >= least
+    return replace(chain, positions=chain.positions * kept[:, None, None], mask=chain.mask * kept[:, None])
+
+
+@functools.lru_cache(_CACHED)
+def _aligned(offer: Offer) -> JobChain:
+    from foldspeed.features import unique_rows
+
+    source, *files = map(Path, offer.source)
+    for chain in chains_of(source, files or [source], Remarks()):
+        if chain.alignment and alignment_digest(chain) == offer.digest:
+            return replace(chain, alignment=unique_rows(chain.alignment))
+    raise InputError(source, _CHANGED)
 
 
 def chain_digest(chain: Chain) -> str:
-    return _digest(f"{chain.id} {chain.sequence} {chain.resolution}", chain.positions, chain.mask)
+    more = [] if chain.plddt is None else [chain.plddt]
+    return _digest(f"{chain.id} {chain.sequence} {chain.resolution}", [chain.positions, chain.mask, *more])
 
 
-def alignment_digest(alignment: Alignment) -> str:
-    return _digest(str(alignment.rows.shape), alignment.rows, alignment.deletions)
+def alignment_digest(chain: JobChain) -> str:
+    parts = [x for x in (chain.alignment, chain.paired, chain.with_species) if x]
+    return _digest(" ".join(str(x.rows.shape) for x in parts), [y for x in parts for y in (x.rows, x.deletions)])
 
 
-def load_example(
-    structure_path: AnyPath,
-    alignment_path: AnyPath,
-    config: Config,
-    seed: int = 0,
-    *,
-    chain: str | None = None,
-    templates: Sequence[AnyPath] = (),
-    step: int = 0,
-    index: int = 0,
-    recycles: int | None = None,
-) -> "Batch":
-    """The features and labels of the chain that matches the alignment. A template that is not used gets a warning."""
-    from foldspeed.features import training_features, unique_rows
-
-    if templates and (config.templates is None or not config.features.templates):
-        raise SettingError(f"{config.name} reads no templates. Leave them out, or use a preset such as model_1.")
-    alignment = read_alignment(alignment_path)
-    query = query_of(alignment)
-    truth = _matching_chain(structure_path, chain, query, alignment_path)
-    found = read_templates(templates, query, config.features.templates)
-    for reason in found.passed_over:
-        warnings.warn(reason, stacklevel=2)
-    return training_features(
-        truth,
-        unique_rows(alignment),
-        config.features,
-        templates=found.chains,
-        seed=seed,
-        step=step,
-        index=index,
-        recycles=recycles,
-    )
-
-
-def _matching_chain(path: AnyPath, chain_id: str | None, query: str, alignment_path: AnyPath) -> Chain:
-    """An exact match if there is one, and among equals the first with the most resolved residues."""
-    every = read_structure(path)
-    chains = [chain for chain in every if chain_id in (None, chain.id)]
-    if not chains:
-        ids = ", ".join(chain.id for chain in every)
-        raise InputError(path, f"There is no protein chain {chain_id!r}. Choose one of: {ids}.")
-    exact = [chain for chain in chains if chain.sequence == query]
-    if matches := exact or [laid for chain in chains if (laid := lay_same_protein(chain, query))]:
-        return max(matches, key=lambda chain: float(chain.mask[:, CA].sum()))
-    by_sequence = {chain.sequence: chain for chain in reversed(chains)}
-    nearest = by_sequence[next(iter(QueryIndex(by_sequence).similar(query)), chains[0].sequence)]
-    raise InputError(
-        path,
-        f"{alignment_path} is the alignment of another protein. In chain {nearest.id}, "
-        f"{difference(nearest.sequence, query)}. Give an alignment of this chain's own sequence.",
-    )
-
-
-def _digest(label: str, *arrays: np.ndarray) -> str:
+def _digest(label: str, arrays: Sequence[np.ndarray]) -> str:
     digest = hashlib.sha256(label.encode())
     for array in arrays:
         digest.update(array.tobytes())

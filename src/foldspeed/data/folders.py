@@ -25,14 +25,23 @@ class Remarks:
     problems: list[InputError] = field(default_factory=list, kw_only=True)
 
 
-def kind_of(path: Path) -> Kind | None:
-    suffix = _without_gz(path).suffix.lower()
-    return next((kind for kind in Kind if suffix in kind.value), None)
+_KINDS = {suffix: kind for kind in Kind for suffix in kind.value}
 
 
-def stem_of(path: Path) -> str:
+def kind_of(path: Path | str) -> Kind | None:
+    """Of a path, or of a file's name."""
+    return _KINDS.get(_parts(path)[1].lower())
+
+
+def stem_of(path: Path | str) -> str:
     """A file's name without its extensions: `1abc.v2.PDB.gz` -> `1abc.v2`."""
-    return _without_gz(path).stem
+    return _parts(path)[0]
+
+
+def _parts(path: Path | str) -> tuple[str, str]:
+    name = path if isinstance(path, str) else path.name
+    stem, dot, suffix = (name[:-3] if name[1:].lower().endswith(".gz") else name).rpartition(".")
+    return (stem, dot + suffix) if stem else (dot + suffix, "")
 
 
 def is_folder(path: Path) -> bool:
@@ -47,26 +56,28 @@ def find_files(
     *,
     recursive: bool = False,
     also: Callable[[Path], bool] | None = None,
+    without: str | os.PathLike[str] | None = None,
 ) -> list[Path]:
     """The files of these kinds, in an order that depends only on their names. All else is remarked on.
 
-    `also` picks files from the folders within it, when those are not read whole.
+    `also` picks files from the folders within it, when those are not read whole. `without` is one to keep out of.
     """
     extensions = ", ".join(extension for kind in kinds for extension in kind.value)
-    visited = {folder.resolve()}
+    visited, shunned = {folder.resolve()}, without and Path(without).resolve()
 
     def walk(parent: Path) -> Iterator[Path]:
         try:
-            entries = sorted(parent.iterdir(), key=lambda path: path.name)
+            entries = sorted(os.scandir(parent), key=lambda entry: entry.name)
         except OSError as error:
             message = f"The folder cannot be read: {error.strerror}. Check its path and permissions."
             remarks.problems.append(InputError(parent, message))
             return
-        for path in entries:
-            if path.name.startswith("."):  # Such as the ._x.pdb that macOS leaves beside x.pdb.
+        for entry in entries:
+            path = parent / entry.name
+            if entry.name.startswith("."):  # Such as the ._x.pdb that macOS leaves beside x.pdb.
                 remarks.notes.append(f"{path}: skipped, as it is hidden.")
-            elif not is_folder(path):
-                if kind_of(path) in kinds:
+            elif not (is_folder(path) if entry.is_symlink() else entry.is_dir()):
+                if kind_of(entry.name) in kinds:
                     yield path
                 else:
                     remarks.notes.append(f"{path}: skipped, as it does not end in one of {extensions}.")
@@ -76,12 +87,8 @@ def find_files(
                 remarks.notes.append(f"{path}: skipped, as folders within the folder are not read.")
             elif path.resolve() in visited:
                 remarks.notes.append(f"{path}: skipped, as it is a folder already read under another name.")
-            else:
+            elif path.resolve() != shunned:
                 visited.add(path.resolve())
                 yield from walk(path)
 
     return list(walk(folder))
-
-
-def _without_gz(path: Path) -> Path:
-    return Path(path.stem) if path.suffix.lower() == ".gz" else path

@@ -8,20 +8,16 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
-import numpy as np
-
 from foldspeed.data import limits
 from foldspeed.data.fasta import JobChain, Record, record_sequences, split_records
 from foldspeed.data.folders import Kind, Remarks, find_files, is_folder, kind_of, stem_of
 from foldspeed.data.library import ALIGNMENTS, Library, chains_of, is_of_openfold, make_up, sources
-from foldspeed.data.matching import CA
+from foldspeed.data.matching import breaks_in, trace_of
 from foldspeed.data.names import distinct_names, safe_name
 from foldspeed.data.structure import read_structure
 from foldspeed.data.tables import Row, table_rows
 from foldspeed.data.text import AnyPath, read_text
 from foldspeed.errors import InputError
-
-_LONGEST_STEP = 4.5  # Å from one Cα to the next.
 
 
 @dataclass(frozen=True, eq=False)
@@ -163,9 +159,8 @@ def _job(name: str, source: Path, sequences: Sequence[str], line: int | None) ->
 
 def _structure_job(source: Path, remarks: Remarks) -> Job:
     for chain in (chains := read_structure(source)):
-        is_seen, steps = chain.mask[:, CA] > 0, np.linalg.norm(np.diff(chain.positions[:, CA], axis=0), axis=1)
-        if len(breaks := np.flatnonzero(is_seen[:-1] & is_seen[1:] & (steps > _LONGEST_STEP))):
-            place = f"{source}: chain {chain.id} is broken after its residue {breaks[0] + 1}, but is folded as joined"
+        if breaks := breaks_in(trace_of(chain)):
+            place = f"{source}: chain {chain.id} is broken after its residue {breaks[0]}, but is folded as joined"
             remarks.notes.append(f"{place}. If residues are missing there, give the whole sequence as FASTA.")
     return _job(stem_of(source), source, [chain.sequence for chain in chains], None)
 

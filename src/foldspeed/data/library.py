@@ -13,11 +13,12 @@ from foldspeed.data.matching import QueryIndex, difference
 from foldspeed.errors import InputError
 
 ALIGNMENTS = (Kind.A3M, Kind.STOCKHOLM)
+_OF_OPENFOLD = re.compile(r"\w+_hits|hmm_output", re.IGNORECASE)
 
 
 def is_of_openfold(path: Path) -> bool:
     """OpenFold keeps one protein's hits in each database as files of one folder."""
-    return kind_of(path) in ALIGNMENTS and bool(re.fullmatch(r"\w+_hits|hmm_output", stem_of(path).lower()))
+    return bool(_OF_OPENFOLD.fullmatch(stem_of(path))) and kind_of(path) in ALIGNMENTS
 
 
 def sources(files: Iterable[Path]) -> dict[Path, list[Path]]:

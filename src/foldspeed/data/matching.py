@@ -1,6 +1,6 @@
 """Deciding whether a chain and a query are the same protein, and saying where they are not."""
 
-from collections import Counter, defaultdict
+import re
 from collections.abc import Iterable
 from dataclasses import replace
 from itertools import takewhile
@@ -9,6 +9,7 @@ from operator import eq
 import numpy as np
 
 from foldspeed.data.pairwise import FORBIDDEN, align, identity_scores
+from foldspeed.data.similarity import Words
 from foldspeed.protein.records import Chain
 from foldspeed.protein.residues import ATOM_INDEX
 
@@ -23,48 +24,72 @@ class QueryIndex:
     """Queries by the short words in them, so that a sequence is compared with few."""
 
     def __init__(self, queries: Iterable[str]) -> None:
-        self._queries = list(queries)
-        self._holders: dict[str, list[int]] = defaultdict(list)
-        for number, query in enumerate(self._queries):
-            for word in _words(query):
-                self._holders[word].append(number)
+        self._words = Words(sorted(queries), _WORD)
 
     def similar(self, sequence: str, share: float = 0.0) -> list[str]:
         """The queries that have over this share of the shorter one's words in common with it, the most first."""
-        words = _words(sequence)
-        counts = Counter(number for word in words for number in self._holders.get(word, ()))
-        ranked = sorted((-count, self._queries[number]) for number, count in counts.items())
-        return [query for count, query in ranked if -count > share * min(len(words), len(query) - _WORD + 1)]
+        own, (numbers, counts) = len(self._words.of(sequence)), self._words.sharing(sequence)
+        ranked = zip((self._words.sequences[x] for x in numbers.tolist()), counts.tolist(), strict=True)
+        return [query for query, count in ranked if count > share * min(own, len(query) - _WORD + 1)]
 
 
-def lay_same_protein(chain: Chain, query: str) -> Chain | None:
-    """The chain on the query's columns, or None if they are different proteins.
+def trace_of(chain: Chain) -> str:
+    """What matching needs of the atoms, as runs such as 3u40r1b: unresolved, resolved, or resolved before a break."""
+    resolved = chain.mask[:, CA] > 0
+    steps = np.linalg.norm(np.diff(chain.positions[:, CA], axis=0), axis=-1)
+    kinds = resolved.astype(int) + np.append(resolved[:-1] & resolved[1:] & (steps > BONDED), False)
+    starts = np.flatnonzero(np.diff(kinds, prepend=-1))
+    return "".join(f"{n}{'urb'[x]}" for n, x in zip(np.diff(starts, append=len(kinds)), kinds[starts], strict=True))
+
+
+def _kinds(trace: str) -> np.ndarray:
+    return np.frombuffer("".join(kind * int(count) for count, kind in re.findall(r"(\d+)(\D)", trace)).encode(), "S1")
+
+
+def resolved_in(trace: str) -> np.ndarray:
+    return _kinds(trace) != b"u"
+
+
+def breaks_in(trace: str) -> list[int]:
+    """The residues, counted from 1, that are too far from the next."""
+    return (np.flatnonzero(_kinds(trace) == b"b") + 1).tolist() if "b" in trace else []
+
+
+def places_on(sequence: str, trace: str, query: str) -> np.ndarray | None:
+    """Each residue's column of the query, or -1; or None if they are different proteins.
 
     Either may overhang the other at the ends. Within, the query may have more residues where the chain is broken, and
     may lack those that are unresolved. Any other difference is a mutation.
     """
+    if sequence == query:
+        return np.arange(len(query))
+    resolved = resolved_in(trace)
+    skip_chain, skip_query = np.where(resolved, FORBIDDEN, _GAP), np.where(_kinds(trace) == b"b", _GAP, FORBIDDEN)
+    score, places = align(sequence, query, identity_scores(FORBIDDEN), skip_chain, skip_query)
+    shorter, longer = sorted((len(sequence), len(query)))
+    return None if score < max(shorter / 2, min(_ENOUGH, longer / 2)) or not resolved[places >= 0].any() else places
+
+
+def lay_same_protein(chain: Chain, query: str) -> Chain | None:
+    """The chain on the query's columns, or None if `places_on` finds them to be different proteins."""
     if chain.sequence == query:
         return chain
-    resolved = chain.mask[:, CA] > 0
-    steps = np.linalg.norm(np.diff(chain.positions[:, CA], axis=0), axis=-1)
-    broken = np.append(resolved[:-1] & resolved[1:] & (steps > BONDED), False)
-    skip_chain, skip_query = np.where(resolved, FORBIDDEN, _GAP), np.where(broken, _GAP, FORBIDDEN)
-    score, places = align(chain.sequence, query, identity_scores(FORBIDDEN), skip_chain, skip_query)
-    shorter, longer = sorted((len(chain.sequence), len(query)))
-    if score < max(shorter / 2, min(_ENOUGH, longer / 2)) or not resolved[places >= 0].any():
-        return None
-    return replace(lay(chain, places, len(query)), sequence=query)
+    places = places_on(chain.sequence, trace_of(chain), query)
+    return None if places is None else replace(lay(chain, places, len(query)), sequence=query)
 
 
 def lay(chain: Chain, places: np.ndarray, length: int) -> Chain:
     """Move each residue to its place among `length` columns, or drop it if that is -1. The other columns are gaps."""
     kept = places >= 0
-    letters = np.full(length, "-")
-    positions = np.zeros((length, *chain.positions.shape[1:]), np.float32)
-    mask = np.zeros((length, *chain.mask.shape[1:]), np.float32)
-    letters[places[kept]] = np.array(list(chain.sequence))[kept]
-    positions[places[kept]], mask[places[kept]] = chain.positions[kept], chain.mask[kept]
-    return replace(chain, sequence="".join(letters), positions=positions, mask=mask)
+
+    def moved(x: np.ndarray, empty: object = 0) -> np.ndarray:
+        out = np.full((length, *x.shape[1:]), empty, x.dtype)
+        out[places[kept]] = x[kept]
+        return out
+
+    sequence, plddt = "".join(moved(np.array(list(chain.sequence)), "-")), chain.plddt
+    atoms = moved(chain.positions), moved(chain.mask)
+    return Chain(sequence, *atoms, chain.id, chain.resolution, None if plddt is None else moved(plddt))
 
 
 def difference(sequence: str, query: str) -> str:
@@ -91,7 +116,3 @@ def _common(first: str, second: str) -> int:
 
 def _around(sequence: str, place: int) -> str:
     return f"{sequence[max(0, place - 5) : place]}[{sequence[place : place + 1] or 'end'}]{sequence[place + 1 :][:5]}"
-
-
-def _words(sequence: str) -> set[str]:
-    return {sequence[start : start + _WORD] for start in range(len(sequence) - _WORD + 1)}

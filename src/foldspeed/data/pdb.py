@@ -31,8 +31,11 @@ def parse_pdb(path: AnyPath, text: str) -> gemmi.Structure:
     lines = _name_blank_chains(list(_first_model(path, text)))
     structure = gemmi.read_pdb_string("\n".join(lines), max_line_length=_WIDTH)
     remarks = " ".join(line for line in lines if line.startswith(("TITLE ", "REMARK   2")))
-    if "_exptl.method" not in structure.info and re.search("RESOLUTION. NOT APPLICABLE|FOLD.* PREDICTION", remarks):
-        structure.info["_exptl.method"] = "THEORETICAL MODEL"
+    if "_exptl.method" not in structure.info:
+        if re.search("FOLD.* PREDICTION", remarks):
+            structure.info["_exptl.method"] = "THEORETICAL MODEL"
+        elif "RESOLUTION. NOT APPLICABLE" in remarks:
+            structure.info["_exptl.method"] = "NOT APPLICABLE"
     return structure
 
 

@@ -2,7 +2,10 @@
 
 import re
 from collections import defaultdict
+from dataclasses import replace
 from itertools import pairwise
+from pathlib import Path
+from typing import Self
 
 import gemmi
 import numpy as np
@@ -27,9 +30,23 @@ _LETTERS = {
     **{"SEC": "C", "ASX": "D", "GLX": "E"},  # As in sequences.
 }
 _ATOM_NAMES = {("MSE", "SE"): "SD", ("SEC", "SE"): "SG", ("ILE", "CD"): "CD1"}
-_NO_RESOLUTION = re.compile("NMR|THEORETICAL|PREDICT", re.IGNORECASE)
+_NO_RESOLUTION = re.compile("NMR|NOT APPLICABLE", re.IGNORECASE)
+_PREDICTED = re.compile("THEORETICAL|PREDICT", re.IGNORECASE)
+# ColabFold, AlphaFold and OpenFold say so in nothing but the file's name.
+_NAME_OF_A_PREDICTION = re.compile(
+    r"(^|_)(un)?relaxed(_rank_|_model_)|_model_\d\w*_(un)?relaxed\.|^ranked_\d|^AF-\w+-F\d"
+)
 _LIGAND = 4  # Residues. A longer peptide is a chain, whatever its records are called.
 _FAR = 1e6  # Å
+_NO_PROTEIN = "No protein atoms were found. Give a PDB or mmCIF file with a protein's coordinates."
+
+
+class NoProtein(InputError):
+    """A whole structure of something else, such as DNA."""
+
+    @classmethod
+    def of(cls, path: AnyPath) -> Self:
+        return cls(path, _NO_PROTEIN)
 
 
 def read_structure(path: AnyPath) -> list[Chain]:
@@ -48,7 +65,7 @@ def read_structure(path: AnyPath) -> list[Chain]:
         if residues := _protein_residues(source):
             chains.append(_chain(path, structure, source.name, residues, parents))
     if not chains:
-        raise InputError(path, "No protein atoms were found. Give a PDB or mmCIF file with a protein's coordinates.")
+        raise NoProtein.of(path) if len(structure) and len(structure[0]) else InputError(path, _NO_PROTEIN)
     return chains
 
 
@@ -96,7 +113,8 @@ def _chain(
     for place, (residue, letter) in enumerate(zip(residues, observed, strict=True)):
         for index, position in _atoms(path, name, residue, letter).items():
             positions[place, index], mask[place, index] = position, 1.0
-    chain = Chain(observed, positions, mask, name or "A", _resolution(structure))
+    resolution, is_predicted = _origin(path, structure)
+    chain = Chain(observed, positions, mask, name or "A", resolution, _plddt(residues) if is_predicted else None)
     if listed in ("", observed):
         return chain
 
@@ -108,7 +126,7 @@ def _chain(
     laid = lay(chain, places, len(listed))
     # Where the two disagree, the atoms are those of the residue that was modelled.
     sequence = "".join(given if seen == "-" else seen for seen, given in zip(laid.sequence, listed, strict=True))
-    return Chain(sequence, laid.positions, laid.mask, chain.id, chain.resolution)
+    return replace(laid, sequence=sequence)
 
 
 def _letter(name: str, parents: dict[str, str]) -> str:
@@ -160,8 +178,18 @@ def _places(residues: list[gemmi.Residue], observed: str, listed: str) -> np.nda
     return shifted if fits(shifted) else places
 
 
-def _resolution(structure: gemmi.Structure) -> float | None:
+def _origin(path: AnyPath, structure: gemmi.Structure) -> tuple[float | None, bool]:
+    """-> the resolution, and whether this is a prediction."""
     if structure.resolution > 0:
-        return structure.resolution
+        return structure.resolution, False
     method = dict(structure.info.items()).get("_exptl.method", "")
-    return 0.0 if _NO_RESOLUTION.search(method) else None
+    is_predicted = bool(_PREDICTED.search(method) if method else _NAME_OF_A_PREDICTION.search(Path(path).name))
+    return 0.0 if is_predicted or _NO_RESOLUTION.search(method) else None, is_predicted
+
+
+def _plddt(residues: list[gemmi.Residue]) -> np.ndarray | None:
+    """The B-factors, if they can be that. ESMFold writes them from 0 to 1."""
+    values = np.array([(x.find_atom("CA", "*") or x[0]).b_iso for x in residues], np.float32)
+    if not (values.min() >= 0 and 0 < values.max() <= 100):
+        return None
+    return values * 100 if values.max() <= 1 else values

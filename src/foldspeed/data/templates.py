@@ -57,7 +57,7 @@ def read_templates(
     candidates = []
     # A peptide cannot reach the usual score even against itself.
     enough = min(_RELATED, _OF_ITS_OWN * max(float(blosum62()[encode(query), encode(query)].sum()), 1.0))
-    own = _structures([paths] if isinstance(paths, str | PathLike) else paths, found.passed_over)
+    own = _structures(paths, found.passed_over)
     for path, chains in itertools.chain(own, _of_hits(hits, until, found.passed_over)):
         aligned = [_aligned(chain, query) for chain in chains]
         related = [chain for score, chain in aligned if score >= enough and chain.mask[:, CA].any()]
@@ -81,9 +81,19 @@ def read_templates(
 
 def hits_in(table: str, queries: Collection[str] | None = None) -> list[str]:
     """The targets of an M8 table, such as 4faz_C, best first."""
-    rows = [cells for line in table.splitlines() if len(cells := line.split()) >= 12]
-    own = [cells for cells in rows if queries is None or cells[0] in queries]
-    return list(dict.fromkeys(cells[1] for cells in own if re.fullmatch(r"\w+_\w+", cells[1], re.ASCII)))
+    return list(dict.fromkeys(hit for query, hit in _rows(table) if queries is None or query in queries))
+
+
+def hits_by_query(table: str) -> dict[str, list[str]]:
+    found: dict[str, list[str]] = {}
+    for query, hit in dict.fromkeys(_rows(table)):
+        found.setdefault(query, []).append(hit)
+    return found
+
+
+def _rows(table: str) -> Iterator[tuple[str, str]]:
+    rows = (cells for line in table.splitlines() if len(cells := line.split()) >= 12)
+    return ((cells[0], cells[1]) for cells in rows if re.fullmatch(r"\w{1,50}_\w+", cells[1], re.ASCII))
 
 
 def file_of_hit(folder: Path, hit: str) -> tuple[Path, str]:
@@ -101,13 +111,17 @@ def _of_hits(
 ) -> Iterator[tuple[Path, list[Chain]]]:
     for path, name in hits:
         try:
-            if until and until < datetime.now().isoformat() and (date := _released(path)) > until:
-                passed_over.append(f"{path}: passed over, as its date is {date}, and the limit is {until}.")
+            if is_too_late(path, until):
+                passed_over.append(f"{path}: passed over, as its date is {_released(path)}, and the limit is {until}.")
             else:
                 chains = _read(path)
                 yield path, [chain for chain in chains if chain.id == name] or chains
         except InputError as problem:
             passed_over.append(f"{problem} It was passed over.")
+
+
+def is_too_late(path: Path, until: str | None) -> bool:
+    return bool(until and until < datetime.now().isoformat() and _released(path) > until)
 
 
 def _released(path: Path) -> str:
@@ -133,25 +147,34 @@ def _read_once(path: Path, *_: int) -> list[Chain]:
     return read_structure(path)
 
 
-def _structures(paths: Sequence[AnyPath], passed_over: list[str]) -> Iterator[tuple[Path, list[Chain]]]:
-    remarks, seen = Remarks(notes=passed_over), set()
-    for given in map(Path, paths):
-        files = find_files(given, [Kind.STRUCTURE], remarks, recursive=True) if is_folder(given) else [given]
-        if not files:
+def template_files(
+    paths: AnyPath | Sequence[AnyPath], remarks: Remarks, without: Path | None = None
+) -> Iterator[tuple[Path, bool]]:
+    """Each with whether it was named itself, and not merely found in a folder."""
+    for given in map(Path, [paths] if isinstance(paths, str | PathLike) else paths):
+        if not is_folder(given):
+            yield given, True
+        elif files := find_files(given, [Kind.STRUCTURE], remarks, recursive=True, without=without):
+            yield from ((path, False) for path in files)
+        else:
             raise InputError(given, "The folder holds no PDB or mmCIF file to use as a template. Check the path.")
-        for path in files:
-            try:
-                chains = _read(path)
-            except InputError as problem:
-                if path == given:
-                    raise
-                remarks.problems.append(problem)
-                continue
-            if path.resolve() in seen:
-                passed_over.append(f"{path}: passed over, as it was given twice.")
-            else:
-                seen.add(path.resolve())
-                yield path, chains
+
+
+def _structures(paths: AnyPath | Sequence[AnyPath], passed_over: list[str]) -> Iterator[tuple[Path, list[Chain]]]:
+    remarks, seen = Remarks(notes=passed_over), set()
+    for path, is_named in template_files(paths, remarks):
+        try:
+            chains = _read(path)
+        except InputError as problem:
+            if is_named:
+                raise
+            remarks.problems.append(problem)
+            continue
+        if path.resolve() in seen:
+            passed_over.append(f"{path}: passed over, as it was given twice.")
+        else:
+            seen.add(path.resolve())
+            yield path, chains
     passed_over.extend(f"{problem} It was passed over." for problem in remarks.problems)
 
 

@@ -1,24 +1,42 @@
-"""A training set: the chains of a folder, matched to its alignments by sequence."""
+"""A training set: the chains of a folder, matched to alignments by sequence."""
 
 import hashlib
+import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from foldspeed.data.a3m import query_of, read_alignment
-from foldspeed.data.examples import Example, alignment_digest, chain_digest
+from foldspeed.data.examples import Example, Member, Offer
 from foldspeed.data.folders import Kind, Remarks, find_files, is_folder, kind_of, stem_of
-from foldspeed.data.matching import CA, QueryIndex, difference, lay_same_protein
+from foldspeed.data.index import AlignmentEntry, ChainEntry, Index, index_of
+from foldspeed.data.library import ALIGNMENTS, sources
+from foldspeed.data.matching import QueryIndex, breaks_in, difference, places_on, resolved_in
 from foldspeed.data.names import distinct_names
-from foldspeed.data.structure import read_structure
 from foldspeed.data.text import AnyPath
 from foldspeed.errors import InputError
-from foldspeed.protein.records import Alignment, Chain
 
+LEAST_PLDDT = 50.0
 _NEAREST = "The nearest is"
 _SHARED_WORDS = 0.2  # Well below what the same protein has, even in many pieces.
+_MOST_COMPARED = 10
+
+Structures = Sequence[tuple[str, Sequence[ChainEntry]]]
+Search = Callable[[list[list[str]]], Iterable[Path]]
+"""Is given, for each file, the sequences that lack an alignment, and gives the alignments that it has written."""
+
+
+class Verdict(NamedTuple):
+    """What becomes of a chain, and why."""
+
+    structure: str
+    id: str
+    is_used: bool
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.structure}, chain {self.id}: {'used' if self.is_used else 'left out'}, {self.reason}"
 
 
 @dataclass
@@ -26,116 +44,178 @@ class TrainingSet(Remarks):
     """The examples, in the order of their files' paths. `notes` tell what is left over."""
 
     examples: list[Example] = field(default_factory=list)
+    chains: list[Verdict] = field(default_factory=list)
+    structures: Structures = ()
+    alignments: list[tuple[tuple[str, ...], list[AlignmentEntry]]] = field(default_factory=list)
 
     @property
     def fingerprint(self) -> str:
         """Changes with the examples' content or order, but not with where the folder is."""
-        return hashlib.sha256(" ".join(" ".join(example.digests) for example in self.examples).encode()).hexdigest()
+        return hashlib.sha256(" ".join(example.content for example in self.examples).encode()).hexdigest()
 
 
-class _Offer(NamedTuple):
-    """All that matching keeps of an alignment, so that a large set fits in memory."""
-
-    path: Path
-    query: str
-    depth: int
-    digest: str
-
-
-def read_training_set(folder: AnyPath, out: AnyPath | None = None) -> TrainingSet:
+def read_training_set(folder: AnyPath, out: AnyPath | None = None, *, multimer: bool = False) -> TrainingSet:
     """Read and match every file in a folder and those within it. It is an error if no chain has an alignment.
 
     If the run's own output folder `out` lies within, it is left out: predictions there are not the truth.
     """
-    folder, found = Path(folder), TrainingSet()
-    if not is_folder(folder):
-        raise InputError(folder, "There is no such folder. Name a folder of structures and their A3M alignments.")
-    files = find_files(folder, [Kind.STRUCTURE, Kind.A3M], found, recursive=True)
-    if out is not None and folder.resolve() in (own := Path(out).resolve()).parents:
-        files = [path for path in files if own not in path.resolve().parents]
-    match(read_structures(files, found), read_alignments(files, found), found)
-    if not found.examples:
-        raise nothing_matches(folder, files, found)
-    return found
+    with index_of(Path(folder)) as index:
+        return Matching(index, TrainingSet(), multimer).read(Path(folder), out)
 
 
-def read_structures(files: Iterable[Path], remarks: Remarks) -> Iterator[tuple[Path, list[Chain]]]:
-    for path in files:
-        if kind_of(path) is Kind.STRUCTURE:
-            try:
-                yield path, read_structure(path)
-            except InputError as problem:
-                remarks.problems.append(problem)
+@dataclass
+class Matching:
+    """Fills `found`. With `single_sequence` every chain goes alone, as in `predict`."""
+
+    index: Index
+    found: TrainingSet
+    multimer: bool = False
+    single_sequence: bool = False
+    least_plddt: float = LEAST_PLDDT
+    search: Search | None = None
+
+    def __post_init__(self) -> None:
+        self._offers: dict[str, list[Offer]] = defaultdict(list)
+        self._complexes: dict[frozenset[str], dict[str, Offer]] = {}
+        self._near: dict[str, list[Any]] = {}
+
+    def read(self, folder: Path, out: AnyPath | None = None, alignments: AnyPath | None = None) -> TrainingSet:
+        if not is_folder(folder):
+            raise InputError(folder, "There is no such folder. Name a folder of structures and their alignments.")
+        kinds = [Kind.STRUCTURE, *ALIGNMENTS]
+        self.take(folder, find_files(folder, kinds, self.found, recursive=True, without=out), alignments)
+        if not self.found.examples:
+            raise nothing_matches(folder, self.found)
+        return self.found
+
+    def take(self, folder: Path, files: Sequence[Path], alignments: AnyPath | None = None) -> None:
+        """Match these files of a folder, with the alignments among them and in `alignments`."""
+        by_kind: dict[bool, list[Path]] = {True: [], False: []}
+        for path in files:
+            by_kind[kind_of(path) is Kind.STRUCTURE].append(path)
+        if self.single_sequence and by_kind[False]:
+            self.found.notes.append(f"{folder}: its alignments are not used, as --msa-mode is single_sequence.")
+        self._offer([] if self.single_sequence else by_kind[False])
+        if alignments is not None and not Path(alignments).resolve().is_relative_to(folder.resolve()):
+            self.offer_all(Path(alignments))
+        self.match(list(self.index.structures(by_kind[True], self.found)))
+
+    def offer_all(self, place: Path) -> None:
+        self._offer(find_files(place, ALIGNMENTS, self.found, recursive=True) if is_folder(place) else [place])
+
+    def _offer(self, files: Iterable[Path]) -> None:
+        for source, entries in self.index.alignments(sources(files), self.found):
+            self.found.alignments.append((source, entries))
+            offers = {x.query: Offer(source, x.query, x.depth, x.digest, len(entries)) for x in entries}
+            for query, offer in offers.items():
+                self._offers[query].append(offer)
+            if len(offers) > 1:
+                self._complexes.setdefault(frozenset(offers), offers)
+
+    def match(self, structures: Structures) -> None:
+        """Add an example for each chain or complex that has alignments, and a note on all that is left over."""
+        found, examples = self.found, []
+        found.structures = structures
+        self._find_near(structures)
+        if self.search:
+            bare = [[x.sequence for x in chains if self._is_bare(x)] for _, chains in structures]
+            self._offer(self.search([list(dict.fromkeys(x)) for x in bare if x]))
+        for path, chains in structures:
+            if not chains:
+                found.notes.append(f"{path}: left out, as it has no protein.")
+            stem = stem_of(os.path.basename(path))  # noqa: PTH119
+            pairs = [(chain, member) for chain in chains if (member := self._member(path, chain))]
+            for group in [pairs] if self.multimer and pairs else ([pair] for pair in pairs):
+                examples.append(self._example(stem, path, group[0][0], [member for _, member in group]))
+        names = distinct_names([x.name for x in examples])
+        found.examples += [
+            x if x.name == name else x._replace(name=name) for x, name in zip(examples, names, strict=True)
+        ]
+        taken = {x.alignment.source for example in examples for x in example.members if x.alignment}
+        spare = (x[0] for x, _ in found.alignments if x not in taken)
+        found.notes += [f"{x}: left over, as no chain takes this alignment." for x in spare if not self.search]
+
+    def _example(self, stem: str, path: str, first: ChainEntry, members: list[Member]) -> Example:
+        if together := len(members) > 1 and self._complexes.get(frozenset(x.sequence for x in members)):
+            members = [x._replace(alignment=together[x.sequence]) for x in members]
+        least = None if first.best_plddt is None else self.least_plddt
+        name = f"{stem}:{'+'.join(x.id for x in members)}"
+        return Example(name, path, tuple(members), first.resolution, least, bool(together))
+
+    def _fault(self, chain: ChainEntry) -> str:
+        if not chain.resolved:
+            return "as it has no Cα atom."
+        if not chain.sequence.strip("X"):
+            return "as none of its residues is known."
+        if chain.best_plddt is not None and chain.best_plddt < self.least_plddt:
+            return (
+                f"as it is a prediction in which no residue has a pLDDT of {self.least_plddt:g} (dataset.least_plddt)."
+            )
+        return ""
+
+    def _is_bare(self, chain: ChainEntry) -> bool:
+        return not (self._fault(chain) or chain.sequence in self._offers or self._near[_key(chain)][0])
+
+    def _find_near(self, structures: Structures) -> None:
+        """For each chain that is no alignment's query: the queries that it can be laid on, and else the nearest."""
+        chains = {_key(x): x for _, chains in structures for x in chains if x.sequence not in self._offers}
+
+        def work() -> dict[str, list[Any]]:
+            index = QueryIndex(self._offers if chains else ())
+            return {
+                key: _near(x, index.similar(x.sequence, _SHARED_WORDS)[:_MOST_COMPARED]) for key, x in chains.items()
+            }
+
+        self._near = self.index.remembered("near", [*self._offers, "", *chains], work)
+
+    def _member(self, path: str, chain: ChainEntry) -> Member | None:
+        def tell(is_used: bool, reason: str, is_noted: bool = True) -> None:
+            self.found.chains.append(verdict := Verdict(path, chain.id, is_used, reason))
+            self.found.notes += [str(verdict)] if is_noted else []
+
+        if fault := self._fault(chain):
+            tell(False, fault)
+            return None
+        kept, nearest, how = (
+            ({chain.sequence: 0}, "", "") if chain.sequence in self._offers else self._near[_key(chain)]
+        )
+        offers = [offer for query in kept for offer in self._offers[query]]
+        if not offers and not self.single_sequence:
+            hint = f" {_NEAREST} {self._offers[nearest][0].source[0]}: {how}." if nearest else ""
+            tell(False, f"as no alignment has its sequence.{hint}")
+            return None
+        # A protein's own comes before one that is cut from a complex, which has rows chosen for the partner.
+        offer = max(offers, key=lambda x: (x.proteins == 1 < x.depth, x.depth), default=None)
+        query, more = offer.query if offer else chain.sequence, ""
+        if (own := sum(x.proteins == 1 for x in offers)) > 1:
+            more += f" {own} alignments match, and that is the deepest."
+        if query != chain.sequence:
+            more += (
+                f" It is laid on the {len(query)} columns, with {kept[query]} of {chain.resolved} resolved residues."
+            )
+        elif places := breaks_in(chain.trace):
+            more += f" It is broken after its residue {places[0]}, but is learnt as joined. If residues are missing "
+            more += "there, give SEQRES lines, or an alignment of the whole sequence."
+        tell(True, f"with {offer.source[0]}.{more}" if offer else f"as a single sequence.{more}", bool(more))
+        return Member(chain.id, query, chain.digest, offer)
 
 
-def match(
-    structures: Iterable[tuple[Path, list[Chain]]], alignments: Iterable[tuple[Path, Alignment]], found: TrainingSet
-) -> None:
-    """Add to `found` an example for each chain that has an alignment, and a note on all that is left over."""
-    offers: dict[str, list[_Offer]] = defaultdict(list)
-    for path, alignment in alignments:
-        query = query_of(alignment)
-        offers[query].append(_Offer(path, query, len(alignment.rows), alignment_digest(alignment)))
-    index = QueryIndex(offers)
-    examples = [
-        example
-        for path, chains in structures
-        for chain in chains
-        if (example := _example(path, chain, offers, index, found.notes))
-    ]
-    cache: dict[tuple[str, str], tuple[Chain, Alignment]] = {}
-    for example, name in zip(examples, distinct_names([example.name for example in examples]), strict=True):
-        found.examples.append(replace(example, name=name, cache=cache))
-    unused = {offer.path for group in offers.values() for offer in group} - {each.alignment_path for each in examples}
-    found.notes.extend(f"{path}: left over, as no chain takes this alignment." for path in sorted(unused))
+def _key(chain: ChainEntry) -> str:
+    return f"{chain.sequence} {chain.trace}"
 
 
-def nothing_matches(folder: Path, files: Sequence[Path], found: Remarks) -> InputError:
-    structures, alignments = (sum(kind_of(path) is kind for path in files) for kind in (Kind.STRUCTURE, Kind.A3M))
-    reasons = [*map(str, found.problems), *(note for note in found.notes if _NEAREST in note)]
+def _near(chain: ChainEntry, queries: Sequence[str]) -> list[Any]:
+    laid = {query: places_on(chain.sequence, chain.trace, query) for query in queries}
+    kept = {query: int(resolved_in(chain.trace)[x >= 0].sum()) for query, x in laid.items() if x is not None}
+    return [kept, "", ""] if kept or not queries else [kept, queries[0], difference(chain.sequence, queries[0])]
+
+
+def nothing_matches(folder: Path, found: TrainingSet) -> InputError:
+    left = sorted((x for x in found.chains if not x.is_used), key=lambda x: _NEAREST not in x.reason)
     return InputError(
         folder,
-        f"There is nothing to train on: no chain matches an alignment (structure files: {structures}, A3M files: "
-        f"{alignments}). Add, for each chain, an A3M file whose first row is its sequence."
-        + "".join(f"\n  {reason}" for reason in reasons[:3]),
+        f"There is nothing to train on: no chain matches an alignment (structures: {len(found.structures)}, "
+        f"alignments: {len(found.alignments)}). Add for each chain an A3M file whose first row is its sequence, search "
+        "with --database or --msa-mode mmseqs2_uniref_env, or go without with --msa-mode single_sequence."
+        + "".join(f"\n  {reason}" for reason in [*found.problems[:3], *left[:3]][:3]),
     )
-
-
-def read_alignments(files: Iterable[Path], remarks: Remarks) -> Iterator[tuple[Path, Alignment]]:
-    for path in files:
-        if kind_of(path) is Kind.A3M:
-            try:
-                yield path, read_alignment(path)
-            except InputError as problem:
-                remarks.problems.append(problem)
-
-
-def _example(
-    path: Path, chain: Chain, offers: dict[str, list[_Offer]], index: QueryIndex, notes: list[str]
-) -> Example | None:
-    place = f"{path}, chain {chain.id}"
-    if not chain.mask[:, CA].any():
-        notes.append(f"{place}: left out, as it has no Cα atom.")
-        return None
-    similar = [chain.sequence] if chain.sequence in offers else index.similar(chain.sequence, _SHARED_WORDS)
-    laid = {query: match for query in similar if (match := lay_same_protein(chain, query))}
-    if not laid:
-        note = f"{place}: left out, as no alignment has its sequence."
-        if similar:
-            note += f" {_NEAREST} {offers[similar[0]][0].path}: {difference(chain.sequence, similar[0])}."
-        notes.append(note)
-        return None
-
-    matches = [offer for query in laid for offer in offers[query]]
-    offer = max(matches, key=lambda offer: offer.depth)
-    truth = laid[offer.query]
-    if len(matches) > 1:
-        notes.append(f"{place}: {len(matches)} alignments match, and the deepest is used, {offer.path}.")
-    if offer.query != chain.sequence:
-        kept, resolved = int(truth.mask[:, CA].sum()), int(chain.mask[:, CA].sum())
-        notes.append(
-            f"{place}: laid on the {len(offer.query)} columns of {offer.path}, with {kept} of its {resolved} resolved "
-            "residues."
-        )
-    name = f"{stem_of(path)}:{chain.id}"
-    return Example(name, offer.query, path, chain.id, offer.path, offer.depth, (chain_digest(truth), offer.digest))

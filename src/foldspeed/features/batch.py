@@ -6,7 +6,7 @@ from torch import Tensor
 Batch = dict[str, Tensor]
 """One example. Floats are float32 and integers are int64."""
 
-# The leading axes of each tensor: p passes, s clusters, e extra rows, t templates, n residues.
+# The leading axes of each tensor: p passes, s clusters, e extra rows, t templates, k copies, n residues.
 _AXES = {
     **dict.fromkeys(("msa_feat", "msa_mask", "true_msa", "bert_mask"), "psn"),
     **dict.fromkeys(("extra_msa", "extra_msa_mask", "extra_has_deletion", "extra_deletion_value"), "pen"),
@@ -24,6 +24,7 @@ _AXES = {
     **dict.fromkeys(("atom14_gt_positions", "atom14_gt_exists", "atom14_atom_is_ambiguous"), "n"),
     **dict.fromkeys(("atom14_alt_gt_positions", "atom14_alt_gt_exists"), "n"),
     **dict.fromkeys(("rigidgroups_gt_frames", "rigidgroups_alt_gt_frames", "rigidgroups_gt_exists"), "n"),
+    **dict.fromkeys(("copy_positions", "copy_mask"), "kn"),
 }
 _NOUNS = {"n": "residues", "s": "clusters", "e": "extra rows", "t": "templates"}
 

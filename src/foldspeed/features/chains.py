@@ -18,6 +18,7 @@ from foldspeed.protein.residues import ATOMS, UNKNOWN, encode
 from foldspeed.protein.tables import tables
 
 NO_RESOLUTION = -1.0
+Window = slice | np.ndarray  # Or the numbers of the residues, in order.
 
 # The first channel marks a break between domains, which a chain never has.
 _TARGET_FEAT = np.eye(UNKNOWN + 1, UNKNOWN + 2, k=1, dtype=np.float32)
@@ -38,7 +39,7 @@ def query_features(query: np.ndarray, window: slice = slice(None)) -> Batch:
     }
 
 
-def template_features(templates: Sequence[Chain], window: slice = slice(None)) -> Batch:
+def template_features(templates: Sequence[Chain], window: Window = slice(None)) -> Batch:
     """Templates that are already laid on the query. With none, there are no keys."""
     if not templates:
         return {}
@@ -55,34 +56,42 @@ def template_features(templates: Sequence[Chain], window: slice = slice(None)) -
 
 def side_by_side(templates: Sequence[Sequence[Chain]], lengths: Sequence[int], slots: int, filler: str) -> list[Chain]:
     """The templates of each chain of a complex, joined slot by slot. The multimer's `filler` for none is A."""
-    joined = []
-    for slot in range(slots):
-        parts = [
-            own[slot] if slot < len(own) else Chain(filler * n, np.zeros((n, len(ATOMS), 3)), np.zeros((n, len(ATOMS))))
-            for own, n in zip(templates, lengths, strict=True)
-        ]
-        atoms = np.concatenate([x.positions for x in parts]), np.concatenate([x.mask for x in parts])
-        joined.append(Chain("".join(x.sequence for x in parts), *atoms))
-    return joined
+    blanks = [Chain(filler * n, np.zeros((n, len(ATOMS), 3)), np.zeros((n, len(ATOMS)))) for n in lengths]
+    return [
+        joined([own[slot] if slot < len(own) else blank for own, blank in zip(templates, blanks, strict=True)])
+        for slot in range(slots)
+    ]
 
 
-def labels(truth: Chain, window: slice = slice(None), clamped: bool = True) -> Batch:
+def joined(chains: Sequence[Chain]) -> Chain:
+    """All as one, with the first's resolution."""
+    atoms = np.concatenate([x.positions for x in chains]), np.concatenate([x.mask for x in chains])
+    return Chain("".join(x.sequence for x in chains), *atoms, resolution=chains[0].resolution)
+
+
+def labels(truth: Chain, window: Window = slice(None), clamped: bool = True) -> Batch:
     """What the losses read. `clamped` says whether this example's backbone FAPE is."""
     aatype, positions, mask = _tensors(truth, window)
+    return atom_labels(aatype, positions, mask) | {
+        "resolution": mask.new_full((), NO_RESOLUTION if truth.resolution is None else truth.resolution),
+        "use_clamped_fape": mask.new_full((), float(clamped)),
+    }
+
+
+def atom_labels(aatype: Tensor, positions: Tensor, mask: Tensor) -> Batch:
+    """Those that follow from the true atoms [n, 37, 3], on their device."""
     frames, renamed_frames, frames_known = group_frames(aatype, positions, mask)
     quaternion = rotation_to_quaternion(frames.rotation[:, 0])
     sin_cos, _, torsions_known = torsion_angles(aatype, positions, mask)
     chi_mask = torsions_known[:, 3:].contiguous()
 
-    table = tables()
+    table = tables(positions.device, positions.dtype)
     mask14 = atom37_to_atom14(aatype, mask)
     positions14 = atom37_to_atom14(aatype, positions) * mask14.unsqueeze(-1)
     swapped = table.atom14_swapped[aatype]
     return {
         "all_atom_positions": positions,
         "all_atom_mask": mask,
-        "resolution": mask.new_full((), NO_RESOLUTION if truth.resolution is None else truth.resolution),
-        "use_clamped_fape": mask.new_full((), float(clamped)),
         "pseudo_beta": pseudo_beta(aatype, positions),
         "pseudo_beta_mask": pseudo_beta_mask(aatype, mask),
         "backbone_affine_tensor": torch.cat([quaternion, frames.translation[:, 0]], dim=-1),
@@ -100,10 +109,10 @@ def labels(truth: Chain, window: slice = slice(None), clamped: bool = True) -> B
     }
 
 
-def _tensors(chain: Chain, window: slice) -> tuple[Tensor, Tensor, Tensor]:
+def _tensors(chain: Chain, window: Window) -> tuple[Tensor, Tensor, Tensor]:
     """aatype, positions and mask. They are copies, since the chain is used again at the next step."""
     return (
-        torch.from_numpy(encode(chain.sequence[window]).astype(np.int64)),
+        torch.from_numpy(encode(chain.sequence)[window].astype(np.int64)),
         torch.from_numpy(chain.positions[window].astype(np.float32, order="C")),
         torch.from_numpy(chain.mask[window].astype(np.float32, order="C")),
     )

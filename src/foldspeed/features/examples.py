@@ -91,20 +91,14 @@ def training_features(
 ) -> Batch:
     """The model's input and the labels, for a crop of the chain. `index` is the example's place in the global batch.
 
-    The examples of a step share their number of recycles (unless it is given) and whether FAPE is clamped, so that
-    no rank waits for another. Blocks of rows are deleted once for all passes, which keeps their shapes equal.
+    Blocks of rows are deleted once for all passes, which keeps their shapes equal.
     """
-    _check_settings(config, seed=seed, step=step, index=index, recycles=recycles or 0)
+    clamped, recycles, rng = training_draws(config, seed, step, index, recycles)
     _check_alignment(alignment)
     _check_chain(truth, "The structure", alignment.rows.shape[1])
     query, templates = encode(truth.sequence), templates[: config.templates]
     _check_query(query, templates)
 
-    shared = _generator(seed, _Stream.STEP, step)
-    clamped = shared.random() < config.clamp_rate
-    recycles = int(shared.integers(config.recycles + 1)) if recycles is None else recycles
-
-    rng = _generator(seed, _Stream.EXAMPLE, step, index)
     window = sample_crop(truth, config.crop, rng)
     if config.block_deletion:
         alignment = take_rows(alignment, surviving_rows(len(alignment.rows), rng))
@@ -115,6 +109,20 @@ def training_features(
         | template_features(templates, window)
         | labels(truth, window, clamped)
     )
+
+
+def training_draws(
+    config: FeatureConfig, seed: int, step: int, index: int, recycles: int | None
+) -> tuple[bool, int, np.random.Generator]:
+    """-> whether FAPE is clamped, the number of recycles unless it is given, and the example's own generator.
+
+    The examples of a step share the first two, so that no rank waits for another.
+    """
+    _check_settings(config, seed=seed, step=step, index=index, recycles=recycles or 0)
+    shared = _generator(seed, _Stream.STEP, step)
+    clamped = shared.random() < config.clamp_rate
+    recycles = int(shared.integers(config.most_drawn + 1)) if recycles is None else recycles
+    return clamped, recycles, _generator(seed, _Stream.EXAMPLE, step, index)
 
 
 def _generator(seed: int, *place: int) -> np.random.Generator:

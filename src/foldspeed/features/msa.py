@@ -7,6 +7,7 @@ import torch
 from torch.nn import functional
 
 from foldspeed.features.batch import Batch
+from foldspeed.features.chains import Window
 from foldspeed.features.sampling import MSASample
 from foldspeed.protein.records import Alignment
 from foldspeed.protein.residues import GAP, MASK
@@ -23,7 +24,7 @@ _CHUNK_CELLS = 1 << 20  # How much of the alignment is worked on at once, so tha
 
 
 def msa_features(
-    alignment: Alignment, samples: Sequence[MSASample], window: slice = slice(None), multimer: bool = False
+    alignment: Alignment, samples: Sequence[MSASample], window: Window = slice(None), multimer: bool = False
 ) -> Batch:
     """One pass for each sample. As in AlphaFold, rows are clustered on their whole length, then cut to `window`."""
     rows, deletions = alignment.rows[:, window], alignment.deletions[:, window]
@@ -81,11 +82,13 @@ def _agreements(centres: np.ndarray, rows: np.ndarray) -> Iterator[np.ndarray]:
         yield functional.embedding_bag(torch.from_numpy(rows[chunk] + offsets), table, mode="sum").numpy()
 
 
-def _describe_clusters(alignment: Alignment, sample: MSASample, window: slice, out: np.ndarray, multimer: bool) -> None:
+def _describe_clusters(
+    alignment: Alignment, sample: MSASample, window: Window, out: np.ndarray, multimer: bool
+) -> None:
     """Fill out [s, n, 49], which holds zeros. Every row joins a cluster, whether the extra MSA shows it or not."""
     count, length, _ = out.shape
     cells = np.arange(count * length).reshape(count, length)
-    deletions = alignment.deletions[sample.cluster_rows, window].astype(np.float32)
+    deletions = alignment.deletions[sample.cluster_rows][:, window].astype(np.float32)
 
     # The centre counts as it is after corruption, or the profile would give the hidden residues away.
     tokens = np.zeros((count, length, _TOKENS), np.float32)
@@ -103,12 +106,12 @@ def _describe_clusters(alignment: Alignment, sample: MSASample, window: slice, o
             nearest_centres(sample.masked_msa, alignment.rows[members]),
             np.ones(len(members), np.float32),
         )
-    deletion_sums = deletions.flatten()
+    deletion_sums, shown, skipped = deletions.flatten(), alignment.rows[:, window], alignment.deletions[:, window]
     for chunk in _chunks(len(members), length):
         # Flat indices, and values of the target's dtype, keep np.add.at on its fast path.
         targets, numbers, shares = cells[nearest[chunk]].ravel(), members[chunk], weights[chunk].repeat(length)
-        np.add.at(tokens.reshape(-1), targets * _TOKENS + alignment.rows[numbers, window].ravel(), shares)
-        np.add.at(deletion_sums, targets, alignment.deletions[numbers, window].astype(np.float32).ravel() * shares)
+        np.add.at(tokens.reshape(-1), targets * _TOKENS + shown[numbers].ravel(), shares)
+        np.add.at(deletion_sums, targets, skipped[numbers].astype(np.float32).ravel() * shares)
 
     sizes = (np.bincount(nearest, weights, count) + 1 + 1e-6 * (not multimer)).astype(np.float32)
     out[..., _PROFILE] = tokens / sizes[:, None, None]

@@ -17,7 +17,7 @@ from foldspeed.lightning.packages import PACKAGES, joined
 from foldspeed.model import AlphaFold, AlphaFoldLoss
 from foldspeed.optim import HybridAdam
 from foldspeed.parallel.parts import local
-from foldspeed.train.batches import feed
+from foldspeed.train.batches import Order, feed, usual_workers
 from foldspeed.train.trainer import learning_rate, weighted
 from foldspeed.weights import save_weights
 
@@ -28,7 +28,7 @@ else:
 
 
 class _AlphaFoldModule(LightningModule):
-    """What `foldspeed train` does, under any strategy. A batch is one example, as `load_example` gives it.
+    """`foldspeed train`'s recipe, under any strategy. A batch is one example, as `load_example` gives it.
 
     `model` is an AlphaFold, the name of a preset, or a configuration's dictionary. With `data`, a folder as for
     `foldspeed train`, `fit` needs no loader: a step takes `accumulate_grad_batches` examples on each data rank, drawn
@@ -78,7 +78,7 @@ class _AlphaFoldModule(LightningModule):
             raise SettingError(
                 "With `data`, the batch size cannot follow a GradientAccumulationScheduler. Give `fit` a loader."
             )
-        dataset = read_training_set(self.data)
+        dataset = read_training_set(self.data, multimer=self.model.config.multimer)
         raise_problems(dataset.problems)
         for note in dataset.notes:
             self.print(note)
@@ -145,8 +145,9 @@ class _Examples:
 
     def __iter__(self) -> Iterator[Batch]:
         module, first = self.module, self.module.trainer.global_step
-        features, steps = module.model.config.features, range(first, first + self.steps)
-        yield from feed(self.examples, features, module.seed, steps, self.size, module.device, self.share)
+        order, steps = Order(self.examples, module.seed), range(first, first + self.steps)
+        workers = usual_workers(module.device, len(self), module.trainer.num_devices)
+        yield from feed(order, module.model.config, steps, self.size, module.device, self.share, workers)
 
 
 AlphaFoldModule = _AlphaFoldModule.for_package(next(iter(PACKAGES)))

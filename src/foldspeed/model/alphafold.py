@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -11,11 +11,11 @@ from foldspeed.config import Config, preset
 from foldspeed.errors import InputError
 from foldspeed.features import PER_PASS, Batch
 from foldspeed.model.complex_templates import ComplexTemplateEmbedder
-from foldspeed.model.embedders import ExtraMSA, InputEmbedder, Recycled, RecyclingEmbedder
+from foldspeed.model.embedders import ExtraMSA, InputEmbedder, Recycled, RecyclingEmbedder, Unused
 from foldspeed.model.heads import Heads
 from foldspeed.model.structure import StructureModule
 from foldspeed.model.templates import TemplateEmbedder
-from foldspeed.nn import EvoformerStack, Layer, Linear
+from foldspeed.nn import EvoformerStack, Layer, Linear, merged_state
 from foldspeed.nn.dropout import seeds
 from foldspeed.protein.atoms import pseudo_beta
 from foldspeed.protein.precision import full_precision
@@ -66,12 +66,17 @@ class AlphaFold(Layer):
         recipe, but the file still decides whether there are templates and a pTM head.
         """
         own, state = read_weights(path, lambda found: cls.outline(found).state_dict())
-        model = cls.outline(config.for_weights_of(own) if config else own)
+        (model := cls.outline(own)).load_state_dict(state, assign=True)
+        return (model.with_config(config, path) if config else model).eval()
+
+    def with_config(self, config: Config, path: str | os.PathLike[str]) -> Self:
+        """Another model on these same weights, which came from `path`. See `from_file`."""
+        model, state = self.outline(config.for_weights_of(self.config)), self.state_dict()
         if {name: x.shape for name, x in state.items()} != {name: x.shape for name, x in model.state_dict().items()}:
-            message = f"These are weights of {own.name}, and do not fit {model.config.name}. Leave the preset out."
-            raise InputError(path, message)
+            cure = "Leave out the preset, and any setting of a size."
+            raise InputError(path, f"These are weights of {self.config.name}, and do not fit {config.name}. {cure}")
         model.load_state_dict(state, assign=True)
-        return model.eval()
+        return model
 
     @classmethod
     def outline(cls, config: Config) -> Self:
@@ -82,11 +87,11 @@ class AlphaFold(Layer):
     @property
     def device(self) -> torch.device:
         """Where the weights are, and a batch must be."""
-        return self.single.weight.device
+        return self.single.bias.device
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the weights and the configuration as .safetensors, for `from_file`."""
-        save_weights(path, self.config, self.state_dict())
+        """Write the weights and the configuration as .safetensors, for `from_file`. Adapters are merged in."""
+        save_weights(path, self.config, merged_state(self))
 
     def forward(self, batch: Batch, logits: bool = True) -> dict[str, Tensor]:
         batch = self._checked(batch)
@@ -138,7 +143,7 @@ class AlphaFold(Layer):
             raise ValueError(f"The batch has templates, but {self.config.name} reads none. Leave them out.")
         if self.config.multimer and "entity_id" not in batch:
             raise ValueError(f"{self.config.name} needs the features of a complex. Make them with `complex_features`.")
-        dtype = torch.promote_types(self.single.weight.dtype, torch.float32)
+        dtype = torch.promote_types(self.single.bias.dtype, torch.float32)
         return {key: x.to(dtype) if x.is_floating_point() else x for key, x in batch.items()}
 
     def _scores(self, batch: Batch, out: dict[str, Tensor], pair: Tensor) -> dict[str, Tensor]:
@@ -169,7 +174,7 @@ class AlphaFold(Layer):
             pair, rows, rows_mask = self.templates(batch, pair, pair_mask, template_seed)
             msa, msa_mask = torch.cat([msa, rows]), torch.cat([msa_mask, rows_mask])
         elif self.templates is not None and torch.is_grad_enabled():
-            msa = _Unused.apply(msa, *self.templates.parameters())
+            msa = Unused.apply(msa, *self.templates.parameters())
         pair = self.extra_msa(batch, pair, pair_mask, extra_seed)
         msa = self.shards.transpose(msa.transpose(0, 1), len(mask))
         msa, pair = self.evoformer(msa, pair, msa_mask, pair_mask, evoformer_seed, inplace=True)
@@ -185,16 +190,3 @@ class AlphaFold(Layer):
             out |= self.structure(out["single"], pair, batch["aatype"], batch["seq_mask"], seed)
         recycled.append(Recycled(first_row, pair, pseudo_beta(batch["aatype"], out["atom_positions"])))
         return out
-
-
-class _Unused(torch.autograd.Function):
-    """Gives parameters that a pass left out a gradient of zero, as optimizers and data parallelism need one for all."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, *parameters: Tensor) -> Tensor:
-        ctx.save_for_backward(*parameters)
-        return x.view_as(x)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
-        return grad, *map(torch.zeros_like, ctx.saved_tensors)

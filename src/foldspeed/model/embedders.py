@@ -1,6 +1,6 @@
 """From features, and from the pass before, to the Evoformer's inputs."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -114,6 +114,7 @@ class ExtraMSA(Layer):
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.features = Linear(MASK + 3, config.extra_msa.width)
+        self.leaves_msa_unread = config.extra_msa.outer_product_first
         self.stack = EvoformerStack(None, config.extra_msa, config.pair, config.train.checkpoint_activations)
 
     def forward(self, batch: Batch, pair: Tensor, pair_mask: Tensor, seed: Tensor | None) -> Tensor:
@@ -126,4 +127,19 @@ class ExtraMSA(Layer):
             return self.features(torch.cat([one_hot(residues[rows], MASK + 1, counts.dtype), counts], -1))
 
         msa = by_bands(embedded, len(residues), residues.shape[1] * self.features.out_features, pair.device)
-        return self.stack(msa, pair, batch["extra_msa_mask"], pair_mask, seed, inplace=True)[1]
+        msa, pair = self.stack(msa, pair, batch["extra_msa_mask"], pair_mask, seed, inplace=True)
+        # In the multimer's order, nothing reads what the last block does to the MSA.
+        return Unused.apply(pair, msa) if self.leaves_msa_unread and torch.is_grad_enabled() else pair
+
+
+class Unused(torch.autograd.Function):
+    """Gives tensors that a pass left out a gradient of zero, as optimizers and data parallelism need one for all."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, *unused: Tensor) -> Tensor:
+        ctx.save_for_backward(*unused)
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
+        return grad, *map(torch.zeros_like, ctx.saved_tensors)

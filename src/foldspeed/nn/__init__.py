@@ -11,6 +11,7 @@ from foldspeed.nn.layers import (
     TriangleAttention,
     TriangleMultiplication,
 )
+from foldspeed.nn.tuning import add_lora, freeze, merged_state
 
 __all__ = [
     "ColumnAttention",
@@ -26,4 +27,7 @@ __all__ = [
     "Transition",
     "TriangleAttention",
     "TriangleMultiplication",
+    "add_lora",
+    "freeze",
+    "merged_state",
 ]

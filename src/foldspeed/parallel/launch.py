@@ -21,6 +21,7 @@ import torch.distributed as dist
 
 from foldspeed.errors import FoldspeedError, SettingError
 from foldspeed.parallel.world import ALONE, Seat, World, join, seat
+from foldspeed.workers import import_path
 
 _T = TypeVar("_T")
 
@@ -108,7 +109,7 @@ def _run(function: Callable[[Rank], _T], own: Seat, device: torch.device, report
 def _supervise(function: Callable[[Rank], _T], count: int, device: torch.device, report: Callable[..., None]) -> _T:
     environment = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", **os.environ}
     environment["OMP_NUM_THREADS"] = str(max(1, torch.get_num_threads() // count))
-    environment["PYTHONPATH"] = os.pathsep.join(str(Path(path).absolute()) for path in sys.path)
+    environment["PYTHONPATH"] = import_path()
     ranks: dict[Connection, tuple[int, subprocess.Popen[bytes]]] = {}
     with ExitStack() as stack:
         meeting = str(Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="foldspeed-")), "store"))

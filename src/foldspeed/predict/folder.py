@@ -10,7 +10,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 import foldspeed
-from foldspeed.files import write_text
+from foldspeed.files import append_line, write_text
 from foldspeed.predict.results import DONE, read_record
 from foldspeed.predict.scores import COLUMNS
 from foldspeed.predict.settings import Settings
@@ -43,8 +43,8 @@ class Folder:
     def write(self, text: str) -> None:
         """To log.txt only."""
         now, text = time.time(), re.sub(r"[\x00-\x1f\x7f]", " ", text)
-        with (self.path / "log.txt").open("a", encoding="utf-8", errors="backslashreplace") as file:
-            file.write(f"{time.strftime('%Y-%m-%d %H:%M:%S', time.localtime(now))},{int(now % 1 * 1000):03} {text}\n")
+        stamp = f"{time.strftime('%Y-%m-%d %H:%M:%S', time.localtime(now))},{int(now % 1 * 1000):03}"
+        append_line(self.path / "log.txt", f"{stamp} {text}")
 
     def describe(self, settings: Settings, jobs: int, has_multimer: bool) -> None:
         described = {"num_queries": jobs, **asdict(settings), "version": f"foldspeed {foldspeed.__version__}"}

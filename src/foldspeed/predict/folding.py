@@ -13,7 +13,7 @@ from foldspeed.config import FeatureConfig
 from foldspeed.data.writing import chain_ids
 from foldspeed.features import Batch, complex_features, to_device
 from foldspeed.features.alignments import unique_rows
-from foldspeed.features.chains import query_features, side_by_side, template_features
+from foldspeed.features.chains import joined, query_features, side_by_side, template_features
 from foldspeed.features.examples import msa_samples
 from foldspeed.features.pairing import merge
 from foldspeed.model import AlphaFold
@@ -68,8 +68,7 @@ class Prediction:
     @property
     def chain(self) -> Chain:
         """All chains as one."""
-        atoms = np.concatenate([x.positions for x in self.chains]), np.concatenate([x.mask for x in self.chains])
-        return Chain("".join(x.sequence for x in self.chains), *atoms, resolution=0.0)
+        return joined(self.chains)
 
     def score(self, by: str) -> float:
         """From 0 to 100. Where the weights or the job lack what `by` needs, the nearest that there is."""

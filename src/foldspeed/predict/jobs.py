@@ -14,7 +14,7 @@ from foldspeed.data.download import download
 from foldspeed.data.folders import is_folder
 from foldspeed.data.names import safe_name
 from foldspeed.data.text import AnyPath, EmptyFile
-from foldspeed.errors import InputError, SettingError, raise_problems
+from foldspeed.errors import InputError, raise_problems
 from foldspeed.ops import choose, device_for, dtype_for
 from foldspeed.parallel.launch import count_ranks, launch
 from foldspeed.parallel.wrapper import check_plan
@@ -81,12 +81,7 @@ def _read(input: AnyPath, settings: Settings) -> tuple[list[Job], list[EmptyFile
             found.problems += [problem] * (str(problem) not in map(str, found.problems[-1:]))
     empty = [x for x in found.problems if isinstance(x, EmptyFile) and found.jobs and is_folder(Path(input))]
     raise_problems([x for x in found.problems if x not in empty])
-    has_source = settings.server or settings.templates or settings.pdb_hit_file or any(x.templates for x in found.jobs)
-    if settings.search_templates and not has_source:
-        raise SettingError(
-            "--templates needs a source, and no sequence is sent unasked. Give --custom-template-path, or "
-            "--pdb-hit-file with --local-pdb-path, or --msa-mode mmseqs2_uniref_env to ask the public server."
-        )
+    sources.check_templates(bool(settings.templates) or any(x.templates for x in found.jobs))
     for note in found.notes:
         log.warning(note)
     if not settings.jobname_prefix:

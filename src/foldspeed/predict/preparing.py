@@ -18,7 +18,7 @@ from foldspeed.data.folders import Kind, kind_of
 from foldspeed.data.server import MODES, Server
 from foldspeed.data.templates import file_of_hit, hits_in
 from foldspeed.data.text import read_text
-from foldspeed.errors import FoldspeedError, InputError
+from foldspeed.errors import FoldspeedError, InputError, SettingError
 from foldspeed.features import single_sequence
 from foldspeed.features.pairing import pair_by_species
 from foldspeed.files import digest
@@ -44,8 +44,8 @@ class Sources:
             contact, is_complete = os.environ.get("FOLDSPEED_CONTACT", ""), settings.pair_strategy == "complete"
             self.server = Server(url, settings.msa_mode or MODES[0], is_complete, settings.msa_timeout, contact)
         self.searcher = self.server or (Database(Path(settings.database)) if settings.database else None)
-        self._hits = read_text(settings.pdb_hit_file) if settings.pdb_hit_file else ""
-        if settings.pdb_hit_file and not hits_in(self._hits):
+        self.hits = read_text(settings.pdb_hit_file) if settings.pdb_hit_file else ""
+        if settings.pdb_hit_file and not hits_in(self.hits):
             raise InputError(
                 settings.pdb_hit_file, "This has no hits such as 4faz_C in twelve columns. Give an M8 table."
             )
@@ -55,8 +55,15 @@ class Sources:
             )
         self._digests: dict[Path, str] = {}
 
+    def check_templates(self, has_own: bool) -> None:
+        if self.settings.search_templates and not (has_own or self.server or self.hits):
+            raise SettingError(
+                "--templates needs a source, and no sequence is sent unasked. Give --custom-template-path, or "
+                "--pdb-hit-file with --local-pdb-path, or --msa-mode mmseqs2_uniref_env to ask the public server."
+            )
+
     def may_have_templates(self, job: Job) -> bool:
-        return bool(self._own_templates(job) or self._hits or self.settings.search_templates)
+        return bool(self._own_templates(job) or self.hits or self.settings.search_templates)
 
     def _own_templates(self, job: Job) -> list[Path]:
         given = self.settings.templates
@@ -81,7 +88,7 @@ class Sources:
 
     def digest(self, job: Job, weights: Sequence[str]) -> str:
         """Of all that the results depend on, but for what a search would find. It comes after `check`."""
-        described = [weights, job.order, [x.sequence for x in job.chains], self.settings.of_the_results(), self._hits]
+        described = [weights, job.order, [x.sequence for x in job.chains], self.settings.of_the_results(), self.hits]
         described += [self._digests[path] for path in self._own_templates(job)]
         state = hashlib.sha256(json.dumps(described, default=str).encode())
         chains = () if self.settings.msa_mode == "single_sequence" else job.chains
@@ -122,7 +129,7 @@ class Sources:
     def _templates(self, job: Job, number: int, table: str | None) -> Templates:
         settings, hits, notes = self.settings, [], []
         if settings.local_pdb_path:
-            names = hits_in(self._hits, (job.name, str(101 + number)))[: settings.max_template_hits]
+            names = hits_in(self.hits, (job.name, str(101 + number)))[: settings.max_template_hits]
             hits = [file_of_hit(Path(settings.local_pdb_path), name) for name in names]
         elif settings.search_templates and self.server and table is None:
             notes.append("none were asked of the server, as this protein came with its alignment.")

@@ -14,6 +14,7 @@ class Chain:
     mask: np.ndarray  # [n, 37] float32
     id: str = "A"
     resolution: float | None = None  # None if the file does not say; 0 if the method has none (NMR, a prediction)
+    plddt: np.ndarray | None = None  # [n] float32, from 0 to 100: of a prediction whose file has it
 
 
 @dataclass(frozen=True, eq=False)

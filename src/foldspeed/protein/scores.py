@@ -8,6 +8,7 @@ from foldspeed.protein.precision import full_precision
 
 _LDDT_RADIUS = 15.0
 _LDDT_THRESHOLDS = (0.5, 1.0, 2.0, 4.0)
+_TM_HALVINGS, _TM_TURNS = 6, 20
 
 
 @torch.no_grad()
@@ -46,6 +47,31 @@ def rmsd(predicted: Tensor, true: Tensor, mask: Tensor) -> Tensor:
     motion = superpose(predicted.detach(), true.detach(), mask)
     offsets = motion.unsqueeze(-1).apply(predicted) - true
     return torch.linalg.vector_norm(offsets * _weights(mask, offsets.dtype).sqrt().unsqueeze(-1), dim=(-2, -1))
+
+
+@torch.no_grad()
+def tm_score(predicted: Tensor, true: Tensor, mask: Tensor) -> Tensor:
+    """Of one structure's Cα atoms [n, 3], residue against residue, from 0 to 1 (Zhang and Skolnick 2004).
+
+    It is the best over superpositions, which start from fragments and move to the residues that they fit.
+    """
+    predicted, true = predicted[mask > 0].double(), true[mask > 0].double()
+    if not (n := len(true)):
+        return true.new_zeros(())
+    scale, places = max(0.5, 1.24 * max(n - 15, 0) ** (1 / 3) - 1.8), torch.arange(n, device=true.device)
+    lengths = {max(n >> halvings, min(n, 4)) for halvings in range(_TM_HALVINGS)}
+    spans = [(start, start + length) for length in lengths for start in range(0, n - length + 1, 1 + length // 8)]
+    fitted = torch.stack([(places >= start) & (places < end) for start, end in spans])
+    best, near = true.new_zeros(()), min(max(scale, 4.5), 8.0)
+    for turn in range(_TM_TURNS):
+        apart = (superpose(predicted, true, fitted).unsqueeze(-1).apply(predicted[None]) - true).norm(dim=-1)
+        best = best.maximum((1 / (1 + (apart / scale).square())).mean(-1).max())
+        cutoff = apart.kthvalue(min(n, 3), keepdim=True).values.clamp(min=near + (1 if turn else -1))
+        following = apart <= cutoff
+        if not (has_moved := (following != fitted).any(-1) | (turn == 0)).any():
+            break
+        fitted = following[has_moved].unique(dim=0)
+    return best
 
 
 @torch.no_grad()

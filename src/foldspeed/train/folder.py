@@ -1,56 +1,48 @@
 """What a run keeps in its output folder, and how it takes up from there."""
 
+import itertools
 import json
-import math
 import shutil
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from foldspeed.config import Config
+from foldspeed.config import Config, parse
 from foldspeed.errors import InputError
 from foldspeed.files import write_text
 from foldspeed.parallel import store
 from foldspeed.parallel.world import ALONE, World
+from foldspeed.train.settings import Plan, Run
+from foldspeed.train.toml import HEADING, toml_text
 from foldspeed.train.trainer import Trainer
 from foldspeed.weights import Format, expect_tensors, save_weights
 
+_LISTING = {"kind": "foldspeed data", "version": 1}
+_MOST_NAMED = 5
 _SINGLE_FILE = Format("checkpoint", 1)
-
-
-@dataclass(frozen=True)
-class Run:
-    """A run's settings. `data` and `weights` are digests; `weights` is None for a random start."""
-
-    seed: int = 0
-    batch_size: int = 1
-    data: str = ""
-    weights: str | None = None
-    precision: str = "auto"
-    backend: str = "auto"
-    loss_scaling: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Saved:
     path: Path
-    config: Config
-    run: Run
+    plan: Plan
     steps: int
     state: store.Save | dict[str, torch.Tensor]  # The second is of version 1.
     scaler: dict[str, Any] | None = None
 
 
 class RunFolder:
-    """Every rank calls each method but `log`."""
+    """Every rank calls each method but `describe` and `change_of_data`."""
 
     def __init__(self, path: Path, world: World = ALONE) -> None:
         self.world = world
         self.checkpoint, self._single_file = path / "checkpoint", path / "checkpoint.safetensors"
-        self.weights = path / "weights.safetensors"
-        self.metrics = path / "metrics.jsonl"
+        self.weights, self.best = path / "weights.safetensors", path / "best.safetensors"
+        self.metrics, self.listing, self._toml = path / "metrics.jsonl", path / "data.jsonl", path / "config.toml"
+        self._validation = path / "validation.jsonl"
 
     def read(self) -> Saved | None:
         """The checkpoint, or None if the folder holds no run."""
@@ -62,13 +54,17 @@ class RunFolder:
         else:
             return None
         try:
-            config, run = Config.from_dict(header["config"]), Run(**header["run"])
-            return Saved(path, config, run, int(header["steps"]), state, header.get("scaler"))
+            plan = Plan(Config.from_dict(header["config"]), parse(Run, header["run"], "run"))
+            return Saved(path, plan, int(header["steps"]), state, header.get("scaler"))
         except (KeyError, TypeError, ValueError) as error:
             raise InputError(path, f"This is no checkpoint of a run ({error}). Choose another folder.") from error
 
     def _has_single_file(self) -> bool:
-        for path in () if self._single_file.exists() else (self.weights, self.metrics):
+        for path in (
+            ()
+            if self._single_file.exists()
+            else (self.weights, self.best, self.metrics, self._validation, self.listing)
+        ):
             if path.exists():
                 cure = "Choose another folder."
                 raise InputError(path, f"No checkpoint lies beside it, so a new run would overwrite it. {cure}")
@@ -81,15 +77,11 @@ class RunFolder:
             saved.state.read(pieces)
         else:
             shapes = {key: torch.empty(x.shape, device="meta") for key, x in pieces.items()}
-            expect_tensors(saved.path, saved.state, shapes, saved.config.name)
+            expect_tensors(saved.path, saved.state, shapes, saved.plan.config.name)
             for key, piece in pieces.items():
                 piece.take_from(saved.state.pop(key))
         if trainer.scaler and saved.scaler:
             trainer.scaler.load_state_dict(saved.scaler)
-        if self.world.rank == 0 and self.metrics.exists():
-            # Steps after the checkpoint will be taken again.
-            lines = self.metrics.read_text(encoding="utf-8", errors="replace").splitlines(keepends=True)
-            write_text(self.metrics, "".join(line for line in lines[: saved.steps] if line.endswith("\n")))
 
     def save(self, trainer: Trainer, run: Run) -> None:
         config = trainer.model.config.to_dict()
@@ -100,21 +92,44 @@ class RunFolder:
         if self.world.rank == 0 and len(store.saves(self.checkpoint)) > 1:
             self._single_file.unlink(missing_ok=True)
 
-    def save_weights(self, trainer: Trainer) -> None:
+    def save_weights(self, trainer: Trainer, path: Path | None = None) -> None:
         """After the checkpoint, since they can be written again from that."""
         average = trainer.whole_average()
-        self.world.first(lambda: save_weights(self.weights, trainer.model.config, average))
+        self.world.first(lambda: save_weights(path or self.weights, trainer.model.config, average))
 
     def clear(self) -> None:
+        """Of a run that saved no step."""
+
         def remove() -> None:
-            self.metrics.unlink(missing_ok=True)
-            self._single_file.unlink(missing_ok=True)
+            for path in (self.metrics, self._validation, self.best, self.listing, self._single_file):
+                path.unlink(missing_ok=True)
             shutil.rmtree(self.checkpoint, ignore_errors=True)
 
         self.world.first(remove)
 
-    def log(self, record: dict[str, Any]) -> None:
-        # JSON has no NaN.
-        record = {key: None if isinstance(x, float) and not math.isfinite(x) else x for key, x in record.items()}
-        with self.metrics.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(record) + "\n")
+    def describe(self, plan: Plan, steps: int, examples: Iterable[dict[str, Any]], notes: Iterable[str]) -> None:
+        """A config.toml of the user's own is spared."""
+        is_ours = not self._toml.exists() or self._toml.read_bytes().startswith(HEADING.encode())
+        write_text(self._toml if is_ours else self._toml.with_suffix(".whole.toml"), toml_text(plan, steps))
+        lines = itertools.chain([_LISTING], examples, ({"note": note} for note in notes))
+        write_text(self.listing, "".join(json.dumps(line) + "\n" for line in lines))
+
+    def change_of_data(self, examples: Iterable[dict[str, Any]]) -> str:
+        """What `describe` was last given, against these, in words."""
+        try:
+            lines = map(json.loads, self.listing.read_bytes().splitlines())
+            old = {line["name"]: line["digest"] for line in lines if "name" in line}
+        except (OSError, ValueError, KeyError, TypeError):
+            return "other data"
+        new = {line["name"]: line["digest"] for line in examples}
+        kinds = {
+            "new": [name for name in new if name not in old],
+            "gone": [name for name in old if name not in new],
+            "changed": [name for name in new if old.get(name, new[name]) != new[name]],
+        }
+        parts = [
+            f"{len(names):,} {kind}: {', '.join(names[:_MOST_NAMED])}{', ...' * (len(names) > _MOST_NAMED)}"
+            for kind, names in kinds.items()
+            if names
+        ]
+        return f"other data ({'; '.join(parts) or 'the same examples, in another order'})"

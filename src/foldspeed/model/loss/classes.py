@@ -13,6 +13,7 @@ from foldspeed.protein.frames import Frames
 from foldspeed.protein.residues import ATOM_INDEX
 from foldspeed.protein.scores import lddt
 
+TRUSTED = (0.1, 3.0)  # Å of resolution.
 _CA = ATOM_INDEX["CA"]
 
 
@@ -29,7 +30,7 @@ def _bins(squared: Tensor, first_edge: float, last_edge: float) -> Tensor:
 def _trusted(batch: Batch) -> Tensor:
     """Confidence is learnt from structures at 3 Å or better, and from files that state no resolution (negative)."""
     resolution = batch["resolution"]
-    return (resolution < 0) | ((resolution >= 0.1) & (resolution <= 3.0))
+    return (resolution < 0) | ((resolution >= TRUSTED[0]) & (resolution <= TRUSTED[1]))
 
 
 def distogram(out: dict[str, Tensor], batch: Batch) -> Tensor:

@@ -5,10 +5,13 @@ from torch import Tensor
 
 from foldspeed.features import Batch
 from foldspeed.protein.frames import Frames
+from foldspeed.protein.residues import ATOM_INDEX
 from foldspeed.protein.scores import distances
 from foldspeed.protein.tables import tables
 
 _CLAMP = _UNIT = 10.0  # Å
+_INTERFACE_CLAMP, _INTERFACE_UNIT = 30.0, 20.0
+_CENTRES_SLACK = 4.0
 
 
 def true_backbone(batch: Batch) -> Frames:
@@ -33,11 +36,41 @@ def _fape(squared: Tensor, frame_mask: Tensor, point_mask: Tensor, clamp: Tensor
     return (errors @ point_mask @ frame_mask).mean() / (_UNIT * (frame_mask.sum() * point_mask.sum() + 1e-4))
 
 
+def _backbone_errors(out: dict[str, Tensor], batch: Batch) -> Tensor:
+    frames, true = Frames.from_flat(out["backbone_frames"]), true_backbone(batch)
+    return squared_errors(frames, frames.translation, true, true.translation)
+
+
+def _clamp(batch: Batch, limit: float) -> Tensor:
+    return torch.where(batch["use_clamped_fape"] > 0, limit, torch.inf).to(batch["use_clamped_fape"].dtype)
+
+
 def backbone_fape(out: dict[str, Tensor], batch: Batch) -> Tensor:
     """On the Cα atoms, after each layer of the structure module."""
-    frames, true, mask = Frames.from_flat(out["backbone_frames"]), true_backbone(batch), batch["backbone_affine_mask"]
-    clamp = torch.where(batch["use_clamped_fape"] > 0, _CLAMP, torch.inf).to(mask.dtype)
-    return _fape(squared_errors(frames, frames.translation, true, true.translation), mask, mask, clamp)
+    mask = batch["backbone_affine_mask"]
+    return _fape(_backbone_errors(out, batch), mask, mask, _clamp(batch, _CLAMP))
+
+
+def of_chains(out: dict[str, Tensor], batch: Batch) -> dict[str, Tensor]:
+    """The multimer's: the backbone's FAPE within chains and between them, and `chain_centres`."""
+    errors, mask = (_backbone_errors(out, batch) + 1e-4).sqrt(), batch["backbone_affine_mask"]
+    known, together = mask[:, None] * mask, batch["asym_id"][:, None] == batch["asym_id"]
+    within = _mean(errors.clamp(max=_clamp(batch, _CLAMP)), known * together) / _UNIT
+    between = _mean(errors.clamp(max=_clamp(batch, _INTERFACE_CLAMP)), known * ~together) / _INTERFACE_UNIT
+    return {"backbone_fape": within, "interface_fape": between, "chain_centres": _centres(out, batch, together)}
+
+
+def _centres(out: dict[str, Tensor], batch: Batch, together: Tensor) -> Tensor:
+    """Pushes apart chains whose centres are much too near (Evans et al. 2021, Equation 1).
+
+    Each residue stands for a share of its chain, so that the host need not wait for the number of chains.
+    """
+    mask = batch["all_atom_mask"][:, ATOM_INDEX["CA"]]
+    shares = together * mask / (together * mask).sum(1, keepdim=True).clamp(min=1)
+    centres = (shares @ x[:, ATOM_INDEX["CA"]] for x in (out["atom_positions"], batch["all_atom_positions"]))
+    ours, true = (((x[:, None] - x).square().sum(-1) + 1e-10).sqrt() for x in centres)
+    errors = ((ours - true + _CENTRES_SLACK) / _INTERFACE_UNIT).clamp(max=0).square()
+    return _mean(errors, shares.diagonal()[:, None] * shares.diagonal())
 
 
 def _present(mask: Tensor) -> Tensor | slice:

@@ -1,0 +1,51 @@
+"""A run's settings as a TOML file."""
+
+import re
+import tomllib
+from dataclasses import asdict
+from datetime import date
+from pathlib import Path
+from typing import Any
+
+from foldspeed.errors import InputError
+from foldspeed.train.settings import Plan, Table, flattened, located, overlaid
+
+VERSION = 1
+HEADING = "# Every setting of this run. foldspeed writes it anew: to change one, pass a copy with --config.\n"
+
+
+def read_toml(path: Path) -> Table:
+    """-> dotted keys. A relative path in the file starts from the file's folder."""
+    from foldspeed.data.text import read_text
+
+    try:
+        given = dict(flattened(tomllib.loads(read_text(path))))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        line = re.search(r"at line (\d+)", str(error))
+        cure = 'Write each setting as name = value, with quotes around text: precision = "bf16".'
+        raise InputError(path, f"This is not TOML: {error}. {cure}", int(line[1]) if line else None) from None
+    if (version := given.pop("version", VERSION)) != VERSION:
+        raise InputError(path, f"Its format is version {version!r}, and not {VERSION}. Upgrade foldspeed.")
+    return located({key: _plain(x) for key, x in given.items()}, path.parent)
+
+
+def value_of(text: str) -> Any:
+    """As TOML reads it, or else the text itself."""
+    try:
+        return _plain(tomllib.loads(f"x = {text}")["x"])
+    except (ValueError, RecursionError):
+        return text
+
+
+def _plain(value: Any) -> Any:
+    return value.isoformat() if isinstance(value, date) else value
+
+
+def toml_text(plan: Plan, steps: int) -> str:
+    import tomli_w
+
+    run = {key: x for key, x in asdict(plan.run).items() if key not in ("data", "start")}
+    whole = {"version": VERSION, "steps": steps, **run, "weights": plan.run.start, **plan.config.to_dict()}
+    whole["templates"] = whole["templates"] or False
+    text = tomli_w.dumps(overlaid({}, {key: x for key, x in flattened(whole) if x is not None}))
+    return HEADING + text.encode(errors="replace").decode()
