@@ -59,12 +59,11 @@ def read(folder: Path) -> None:
     from foldspeed.config import Config
     from foldspeed.data.index import index_of
     from foldspeed.train.gathering import gather
-    from foldspeed.train.selection import select
     from foldspeed.train.settings import Plan, Run
 
     before, started = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
     with index_of(folder) as index:
-        found = select(gather(folder, folder / "out", Plan(Config(), Run()), index).examples, Run(), index)
+        found = gather(folder, folder / "out", Plan(Config(), Run()), index)[1]
     lines = [json.dumps(x) for x in found.lines()]
     seconds, grown = time.perf_counter() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
     print(f"{len(lines):,} chains, {len({*found.clusters}):,} clusters, {seconds:.1f} s, {grown / 1e3:.0f} MB")
@@ -88,9 +87,7 @@ def waiting(work: Path, preset: str, steps: int, crop: int | None, workers: list
         fs.train(folder, work / f"run-{count}", on_step=lines.append, **flags)
         waited, whole = (statistics.fmean(x[key] for x in lines[1:]) for key in ("data_seconds", "seconds"))
         first = f"The first waited {lines[0]['data_seconds']:.1f} s."
-        print(
-            f"{preset}, {count} workers: {waited * 1e3:.1f} ms of a step of {whole:.2f} s, {waited / whole:.2%}. {first}"
-        )
+        print(f"{preset}, {count} workers: {waited * 1e3:.1f} ms of {whole:.2f} s, {waited / whole:.2%}. {first}")
 
 
 def main() -> None:

@@ -13,21 +13,23 @@ import torch
 
 import foldspeed as fs
 from foldspeed.data import survey
-from foldspeed.data.similarity import identity
+from foldspeed.data.similarity import clusters, identity
 from foldspeed.memory import spare_page_faults
 
 FAMILIES = Path("/usr/share/doc/theseus/examples")
 UNIPROT = Path("/usr/share/doc/mmseqs2/example-data/DB.fasta.gz")
 IDENTITY = 0.7
 RECIPE = {"max_seq": 16, "schedule": "cosine", "loss_weights": {"masked_msa": 0.5, "distogram": 1.0}}
+FEW_PROTEINS = {"features.mutation_rate": 0.7}
 
 
 def run(family: str, out: Path, **flags: object) -> Path:
-    """The alignments come from a sample of UniProt and the family's own sequences. There are no templates."""
+    """The alignments come from a sample of UniProt and the family's largest cluster. There are no templates."""
     found = survey(FAMILIES / family, single_sequence=True).structures
     sequences = {f"{Path(path).name.partition('.')[0]}:{x.id}": x.sequence for path, chains in found for x in chains}
     if not (database := out / f"{family}.fasta").exists():
-        own = "".join(f">{number}\n{x}\n" for number, x in enumerate(sorted({*sequences.values()})))
+        roots = clusters(distinct := sorted({*sequences.values()}), IDENTITY)
+        own = "".join(f">{i}\n{x}\n" for i, x in enumerate(distinct) if roots[i] == max(roots, key=roots.count))
         database.write_bytes(gzip.decompress(UNIPROT.read_bytes()) + own.encode())
     weights = fs.train(FAMILIES / family, out / family, database=database, cluster_identity=IDENTITY, **flags)
 
@@ -50,8 +52,20 @@ def main() -> None:
     spare_page_faults()
     logging.basicConfig(format="%(message)s")
     args.out.mkdir(parents=True, exist_ok=True)
-    start = run("cytochromes", args.out, preset="tiny", steps=args.steps, validation_fraction=0.5, **RECIPE)
-    tuned = run("trypsins", args.out, weights=start, steps=args.lora_steps, lora_rank=8)
+    start = run(
+        "cytochromes",
+        args.out,
+        preset="tiny",
+        steps=args.steps,
+        validation_fraction=0.5,
+        settings=FEW_PROTEINS,
+        **RECIPE,
+    )
+    usual = {"features.mutation_rate": 0, "validation.examples": 4}
+    # The folder also has an alignment of the whole family, which is of no one query.
+    tuned = run(
+        "trypsins", args.out, weights=start, steps=args.lora_steps, lora_rank=8, settings=usual, skip_unreadable=True
+    )
 
     before, after = (fs.AlphaFold.from_file(path) for path in (start, tuned))
     layers = (name for name, x in before.named_modules() if isinstance(x, torch.nn.Linear))

@@ -1,11 +1,16 @@
+import os
+import re
 import subprocess
 import sys
+import tomllib
 from dataclasses import replace
 
 import pytest
 
 import foldspeed as fs
+from foldspeed import extras
 from foldspeed.files import atomic
+from tests.support.models import ASSETS, CYTOCHROME
 
 
 def imported_by(code):
@@ -45,3 +50,25 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):
         partial.write_text("half of the n")
         raise OSError("No space left on device")
     assert list(tmp_path.iterdir()) == [path] and path.read_text() == "old"
+
+
+def test_every_extra_is_one_that_can_be_installed():
+    declared = tomllib.loads((ASSETS.parents[1] / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    assert {name: re.match(r"\w+", x[0])[0] for name, x in declared.items() if name != "dev"} == extras.PACKAGES
+
+
+@pytest.mark.parametrize(("extra", "flags"), [("search", {"database": "x.fasta"}), ("relax", {"amber": True})])
+def test_a_missing_extra_names_itself(extra, flags, monkeypatch, tmp_path):
+    monkeypatch.setitem(extras.PACKAGES, extra, "absent")
+    with pytest.raises(fs.SettingError, match=f"Install the extra `{extra}`"):
+        fs.predict(CYTOCHROME[1], tmp_path, ASSETS / "stored/run-v1", **flags)
+
+
+def test_the_shell_completes_flags():
+    asked = {"_FOLDSPEED_COMPLETE": "complete_bash", "COMP_WORDS": "foldspeed train --lora-r", "COMP_CWORD": "2"}
+    found = subprocess.run([sys.executable, "-m", "foldspeed"], env=os.environ | asked, capture_output=True, text=True)
+    assert found.stdout.split() == ["--lora-rank"]
+
+
+def test_what_is_public_is_documented():
+    assert [name for name in fs.__all__ if not getattr(fs, name).__doc__] == []

@@ -80,6 +80,7 @@ class FeatureConfig:
     block_deletion: bool = True  # Training only.
     training_recycles: int | None = None  # If given, it takes the place of `recycles` in training.
     spatial_crop_rate: float = 0.5  # The share of a complex's crops that lie around an interface.
+    mutation_rate: float = 0.0  # In `train`, up to this share of the query is substituted. AlphaFold has none.
 
     @property
     def most_drawn(self) -> int:
@@ -160,7 +161,10 @@ _LIMITS = {
     **dict.fromkeys(("blocks", "layers", "heads", "factor", "points"), (1, 1000)),
     **dict.fromkeys(("width", "crop", "clusters"), (1, 10**5)),
     **dict.fromkeys(("dropout", "beta2"), (0, 0.999999)),
-    **dict.fromkeys(("mask_rate", "clamp_rate", "crop_rate", "average_decay", "fraction", "identity", "share"), (0, 1)),
+    **dict.fromkeys(
+        ("mask_rate", "clamp_rate", "crop_rate", "mutation_rate", "average_decay", "fraction", "identity", "share"),
+        (0, 1),
+    ),
     **dict.fromkeys(("recycles", "templates", "rank"), (0, 1000)),
     **dict.fromkeys(("batch_size", "every", "examples"), (1, 10**9)),
     "seed": (0, 2**63 - 1),
@@ -265,9 +269,9 @@ _MULTIMERS = [
     _multimer(_released(1, True), f"model_{number}_multimer_v3", extra_rows=rows, **_OF_V3)
     for number, rows in enumerate((2048, 2048, 2048, 1152, 1152), 1)
 ]
-PRESETS = {
-    x.name: x for x in (Config(), _FINETUNING, *_MONOMERS, *_MULTIMERS, _TINY, _multimer(_TINY, "tiny_multimer"))
-}
+# Copies of a protein start on top of each other, where FAPE pulls neither way. Only `chain_centres` parts them.
+_TINY_MULTIMER = _multimer(replace(_TINY, loss=replace(_TINY.loss, chain_centres=1.0)), "tiny_multimer")
+PRESETS = {x.name: x for x in (Config(), _FINETUNING, *_MONOMERS, *_MULTIMERS, _TINY, _TINY_MULTIMER)}
 
 
 def preset(name: str) -> Config:

@@ -1,6 +1,7 @@
 """Writing output so that a reader sees all of a file or none, and two runs never share a folder."""
 
 import hashlib
+import logging
 import os
 import secrets
 import shutil
@@ -69,14 +70,19 @@ def cache_folder() -> Path:
 
 
 @contextmanager
-def locked(path: Path) -> Iterator[None]:
-    """Wait until no other process or thread is in such a block, where the file system has locks."""
+def locked(path: Path, waiting: str = "") -> Iterator[None]:
+    """Wait, with that message, until no other process or thread is in such a block, if the file system has locks."""
     with path.open("a") as lock:
         if sys.platform != "win32":
             import fcntl
 
             with suppress(OSError):
-                fcntl.flock(lock, fcntl.LOCK_EX)
+                try:
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    if waiting:
+                        logging.getLogger(__name__).info(waiting)
+                    fcntl.flock(lock, fcntl.LOCK_EX)
         yield
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from Bio.Data.PDBData import protein_letters_3to1
 from Bio.Data.PDBData import protein_letters_3to1_extended as letters
 from Bio.PDB import MMCIFParser, PDBParser
 from Bio.PDB.MMCIF2Dict import MMCIF2Dict
@@ -38,7 +39,7 @@ def by_biopython(path):
     for line in (x for x in text.splitlines() if x.startswith("SEQRES")):
         listed[line[11]] += "".join(letters.get(name, "") for name in line[19:70].split())
     for chain in model:
-        residues = [(letters.get(x.resname, "X"), x["CA"].coord if "CA" in x else None) for x in chain if is_residue(x)]
+        residues = [(letters.get(x.resname, "X"), x.child_dict.get("CA")) for x in chain if is_residue(x)]
         if residues:
             sequence = listed[chain.id] or "".join(letter for letter, _ in residues)
             found[chain.id.strip() or "A"] = sequence, [x for x in residues if x[1] is not None]
@@ -46,7 +47,9 @@ def by_biopython(path):
 
 
 def is_residue(residue):
-    return (residue.resname in letters and not residue.id[0].strip()) or all(x in residue for x in ("N", "CA", "C"))
+    """A usual amino acid in HETATM lines is a ligand."""
+    is_usual = residue.resname in protein_letters_3to1
+    return not residue.id[0].strip() if is_usual else all(x in residue for x in ("N", "CA", "C"))
 
 
 @pytest.mark.parametrize(
@@ -58,4 +61,7 @@ def test_sequences_and_resolved_residues(path):
     for chain in ours:
         resolved, (_, residues) = np.flatnonzero(chain.mask[:, 1]), theirs[chain.id]
         assert "".join(chain.sequence[i] for i in resolved) == "".join(letter for letter, _ in residues)
-        np.testing.assert_allclose(chain.positions[resolved, 1], [point for _, point in residues], atol=1e-3)
+        for point, (_, atom) in zip(chain.positions[resolved, 1], residues, strict=True):
+            # We take one conformer for a whole residue, and Biopython the fullest for each atom.
+            places = atom.disordered_get_list() if atom.is_disordered() == 2 else [atom]
+            assert min(abs(x.coord - point).max() for x in places) < 1e-3

@@ -1,17 +1,16 @@
-from contextlib import suppress
+import itertools
 from functools import cache
 
-import gemmi
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from foldspeed.data import read_alignment, read_structure, survey
+from foldspeed.data import read_alignment
 from foldspeed.data.names import distinct_names, safe_name
 from foldspeed.data.pairwise import align, blosum62
-from foldspeed.errors import InputError
 from foldspeed.protein.residues import ALPHABET, decode, encode
+from tools import fuzz
 
 # Each example writes over the last one's file, so they can share a folder.
 quick = settings(
@@ -22,38 +21,11 @@ quick = settings(
     suppress_health_check=[HealthCheck.function_scoped_fixture],
 )
 
-PDB = """\
-SEQRES   1 A    3  GLY MET LYS
-ATOM      1  N   MET A   1       1.000   2.000   3.000  1.00 20.00           N
-ATOM      2  CA  MET A   1       2.000   2.000   3.000  1.00 20.00           C
-ATOM      3  CA  LYS A   2       5.800   2.000   3.000  1.00 20.00           C
-TER
-END
-"""
 
-
-def sample(extension):
-    if extension == "cif":
-        structure = gemmi.read_pdb_string(PDB)
-        structure.setup_entities()
-        return structure.make_mmcif_document().as_string()
-    return {"pdb": PDB, "fasta": ">a\nMKTA\n>b\nGS:HM*\n", "a3m": "#2,2\t1,1\n>a\nMKTA\n>b\nM-aaTA\n"}[extension]
-
-
-@pytest.mark.parametrize("extension", ["fasta", "a3m", "pdb", "cif"])
-@quick
-@given(data=st.data())
-def test_any_bytes_give_a_result_or_an_input_error(write, extension, data):
-    clean = sample(extension).encode()
-    start = data.draw(st.integers(0, len(clean)))
-    damage = data.draw(st.binary(max_size=6) | st.text("\n\t >#*:-.,'?_019Aa", max_size=6).map(str.encode))
-    damaged = clean[:start] + damage + clean[start + data.draw(st.integers(0, 8)) :]
-    for content in (damaged, clean[:start], data.draw(st.binary(max_size=60))):
-        path = write(f"x.{extension}", content)
-        found = survey(path)
-        assert found.jobs or found.structures or found.problems
-        with suppress(InputError):
-            assert all(np.isfinite(chain.positions).all() for chain in read_structure(path))
+@pytest.mark.parametrize("kind", fuzz.KINDS)
+def test_damaged_files_give_a_result_or_an_input_error(kind, tmp_path):
+    outcomes = list(itertools.islice(fuzz.outcomes(kind, tmp_path), 25 if kind in fuzz.WEIGHTS else 150))
+    assert "refused" in outcomes and (outcomes[0] == "read" or kind in ("npz", "pt"))  # Those two are a part only.
 
 
 @quick

@@ -16,6 +16,7 @@ def mutant(rng, residues, share):
 def test_real_proteins(cytochrome):
     a, b = (x.sequence for x in globins("AB"))
     assert identity(a, a[10:]) == 1 and 0.25 < identity(a, b) < 0.4 and identity(a, cytochrome.sequence) < 0.25
+    assert identity(a, b * 3 + a + cytochrome.sequence * 3) > 0.95
     assert identity(a, a[:15]) < 0.2  # A peptide ties nothing together.
     assert clusters([a, b, f"HHHHHH{a}", f"HHHHHH{cytochrome.sequence}", "GG"], 0.4) == [0, 1, 0, 3, 4]
 

@@ -6,9 +6,11 @@ from hypothesis import strategies as st
 
 import foldspeed as fs
 from foldspeed.data import read_alignment
+from foldspeed.features import Evidence
 from foldspeed.features.chains import joined
+from foldspeed.features.mutation import mutated
 from foldspeed.features.sampling import sample_complex_crop
-from foldspeed.protein.residues import GAP
+from foldspeed.protein.residues import GAP, encode
 from tests.support.complexes import globins, moved
 from tests.support.models import ALIGNMENTS, STRUCTURES, with_features
 
@@ -68,3 +70,14 @@ def test_the_rows_that_a_complexs_alignment_pairs_stay_paired(tmp_path):
     config = with_features("tiny_multimer", crop=999)
     batch = fs.load_example(STRUCTURES / "2gtl.cif.gz", tmp_path / "ab.a3m", config, chain=["A", "B"])
     assert torch.equal(batch["true_msa"][0, 1:, [0, 151]], torch.tensor([[4, 17]]))
+
+
+def test_mutations_are_alike_in_all_copies_and_keep_the_backbone_and_the_hits():
+    chains, own = globins("AE"), read_alignment(ALIGNMENTS / "2gtl_A.a3m")
+    (a, e), evidence = mutated(chains, {chains[0].sequence: Evidence(own)}.get, 1, np.random.default_rng(0))
+    changed = encode(a.sequence) != encode(chains[0].sequence)
+    assert a.sequence == e.sequence and 0.3 < changed.mean() < 0.9
+    np.testing.assert_array_equal(evidence(a.sequence).alignment.rows, [encode(a.sequence), *own.rows[1:]])
+    np.testing.assert_array_equal(a.positions[~changed], chains[0].positions[~changed])
+    np.testing.assert_array_equal(a.positions[:, :3], chains[0].positions[:, :3])
+    assert not a.mask[changed, 5:].any() and not a.mask[encode(a.sequence) == encode("G"), 3].any()

@@ -1,4 +1,5 @@
 import shutil
+import signal
 from dataclasses import replace
 
 import pytest
@@ -7,6 +8,8 @@ from safetensors.torch import load_file
 
 import foldspeed as fs
 from foldspeed.nn.base import randomise
+from foldspeed.train import Trainer
+from foldspeed.train.toml import read_toml
 from tests.support.models import ALIGNMENTS, ASSETS, STRUCTURES, small_config, with_features
 from tests.support.runs import lines, metrics, outcome
 
@@ -35,7 +38,7 @@ def test_zero_steps_give_back_the_weights_that_came_in(data, start, tmp_path, mo
         ({"freeze": ["evoformer", "*.bias"]}, lambda x: not (x.startswith("evoformer") or x.endswith(".bias"))),
         ({"freeze": "*", "unfreeze": "heads.pae"}, lambda x: x.startswith("heads.pae")),
         (
-            {"lora_rank": 2, "lora_targets": ["*.query"], "unfreeze": "single"},
+            {"lora_rank": 2, "lora_targets": ["*.query"], "unfreeze": "single", "freeze": "evoformer"},
             lambda x: x.endswith(".query.weight") or x.startswith("single"),
         ),
     ],
@@ -110,6 +113,35 @@ def test_validation_starts_before_the_first_step_keeps_the_best_and_changes_noth
         data, tmp_path / "seldom", weights=start, steps=5, learning_rate=0.1, **HELD_OUT | {"validate_every": 9}
     )
     assert outcome(seldom.parent)[:2] == outcome(out)[:2]
+
+
+def test_a_run_that_is_stopped_in_its_last_step_is_validated_when_it_goes_on(data, start, tmp_path, monkeypatch):
+    step = Trainer.step
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Trainer, "step", lambda *x: signal.raise_signal(signal.SIGINT) or step(*x))
+        fs.train(data, tmp_path / "out", weights=start, steps=1, **HELD_OUT)
+    assert [x["step"] for x in lines(fs.train(data, tmp_path / "out").with_name("validation.jsonl"))] == [0, 1]
+
+    before, changed = (tmp_path / "out/best.safetensors").read_bytes(), {"validation.seed": 1, "validation.crop": 9}
+    fs.train(data, tmp_path / "out", steps=2, settings=changed, accept_changes=True)
+    assert len({name for x in lines(tmp_path / "out/validation.jsonl") for name in x["examples"]}) == 1
+    assert (tmp_path / "out/best-until-1.safetensors").read_bytes() == before
+
+
+def test_a_schedule_spans_the_run_that_it_is_given_for(data, start, tmp_path, monkeypatch, caplog):
+    def decay(out):
+        saved = read_toml(tmp_path / out / "config.toml")
+        return saved["train.decay_start"], saved["train.decay_steps"]
+
+    fs.train(data, tmp_path / "old", weights=start, steps=0)
+    monkeypatch.setattr(Trainer, "step", lambda *_: 1 / 0)
+    for steps in (100, 900):
+        with pytest.raises(ZeroDivisionError):
+            fs.train(
+                data, tmp_path / "new", config=tmp_path / "old/config.toml", schedule="cosine", steps=steps, workers=0
+            )
+        assert decay("new") == (50, steps - 50)
+    assert "The rate falls" not in caplog.text
 
 
 def test_plots_and_tensorboard_follow_a_run_through_a_crash(data, tmp_path):

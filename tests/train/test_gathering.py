@@ -1,5 +1,6 @@
 import gzip
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from foldspeed.data import read_structure, server, write_structure
 from foldspeed.data.index import Index
 from foldspeed.protein.residues import decode
 from foldspeed.train.gathering import gather
-from foldspeed.train.settings import DatasetSettings, Plan, Run
+from foldspeed.train.settings import DatasetSettings, Plan, Run, ValidationSettings
 from tests.support.complexes import globins
 from tests.support.models import ALIGNMENTS, CYTOCHROME, STRUCTURES, TEMPLATES, small_config
 from tests.support.runs import metrics
@@ -24,8 +25,9 @@ def gathered(data, tmp_path, monkeypatch):
     monkeypatch.setattr(server, "PAUSE", (0, 0))
     (tmp_path / "out").mkdir()
 
-    def gathered(config=CONFIG, **settings):
-        found = gather(data, tmp_path / "out", Plan(config, Run(dataset=DatasetSettings(**settings))), Index())
+    def gathered(config=CONFIG, held=None, **settings):
+        run = Run(dataset=DatasetSettings(**settings), validation=ValidationSettings(held))
+        found = gather(data, tmp_path / "out", Plan(config, run), Index())[1]
         return {x.name: x for x in found.examples}
 
     return gathered
@@ -44,6 +46,9 @@ def test_a_chain_with_no_alignment_is_left_out_loudly_unless_all_go_alone(data, 
     fs.train(data, tmp_path / "run", preset=CONFIG, steps=0)
     assert "b.pdb.gz, chain A: left out, as no alignment" in caplog.text and "left out: 1 of 2" in caplog.text
     assert [len(rows_of(x)) for x in gathered(msa_mode="single_sequence").values()] == [1, 1]
+    assert [len(rows_of(x)) for x in gathered(keep_unaligned=True).values()] == [19, 1]
+    with pytest.raises(fs.InputError, match="typo: There is no such file"):
+        gathered(alignments=str(data / "typo"))
     assert len(rows_of(gathered(alignments=str(ALIGNMENTS))["b:A"])) > 100
 
 
@@ -82,10 +87,24 @@ def test_a_chain_never_gets_itself_as_a_template_under_any_name_or_in_part(data,
     atoms = [x for x in gzip.decompress(CYTOCHROME[0].read_bytes()).decode().splitlines(True) if x.startswith("ATOM")]
     (more := tmp_path / "more").mkdir()
     (more / "part.pdb").write_text("".join(x for x in atoms if 10 < int(x[22:26]) < 80 and int(x[22:26]) != 40))
+    (cytochrome,) = read_structure(CYTOCHROME[0])
+    for name, sequence in (
+        ("tag", f"GPLGS{cytochrome.sequence[5:]}"),
+        ("mutant", cytochrome.sequence.replace("W", "F")),
+    ):
+        write_structure(more / f"{name}.pdb", [replace(cytochrome, sequence=sequence)], np.full(108, 90))
     found = gathered(templates=(str(data), str(more), str(STRUCTURES)))
     assert templates_of(found["a:A"]) == ["d1crj__.pdb.gz", "d1lfma_.pdb.gz"]
     assert templates_of(found["b:A"]) == ["1ABI_H.pdb.gz"]
     assert {len(found["a:A"].batch(CONFIG, 0, step).get("template_mask", ())) for step in range(12)} == {0, 1, 2}
+
+
+def test_what_is_held_out_is_nobodys_template(data, gathered):
+    shutil.copy(STRUCTURES / "1ABI_H.pdb.gz", data)
+    (data / "a.pdb.gz").unlink()
+    settings = {"templates": (str(data),), "keep_unaligned": True, "cluster_identity": 0.6}
+    assert [len(templates_of(x)) for x in gathered(**settings).values()] == [1, 1]
+    assert sorted(len(templates_of(x)) for x in gathered(held=0.5, **settings).values()) == [0, 1]
 
 
 def test_hits_come_from_a_table_up_to_a_date(gathered, tmp_path):

@@ -39,6 +39,13 @@ def test_unasked_a_tenth_of_the_clusters_is_held_out(families, held):
     assert len(select([example((x, 0)) for x in range(families)], Run(), Index()).scored) == held
 
 
+def test_what_was_trained_on_is_never_held_out():
+    examples = [example((x, 0)) for x in range(10)]
+    assert select(examples, Run(), Index(), {x.name: "training" for x in examples[1:]}).scored == [0]
+    assert select(examples, Run(), Index(), {x.name: "training" for x in examples}).scored == []
+    assert [select(examples, Run(), Index(), {x.name: "held out"}).scored for x in examples[:2]] == [[0], [1]]
+
+
 def test_a_cluster_counts_once_and_a_long_chain_up_to_twice():
     examples = [
         *(example((0, x)) for x in range(4)),

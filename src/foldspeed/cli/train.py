@@ -60,6 +60,9 @@ def train(
     ] = None,
     host_url: Annotated[str | None, _data("Send the sequences that lack an alignment to this MMseqs2 server.")] = None,
     database: Annotated[Path | None, _data("Search this FASTA file for those, on this machine.")] = None,
+    keep_unaligned: Annotated[
+        bool, _data("Learn from a chain with no alignment too, alone.", "--keep-unaligned")
+    ] = False,
     skip_unreadable: Annotated[bool, _data("Go on without files that cannot be read.", "--skip-unreadable")] = False,
     templates: Annotated[
         list[Path] | None, _template("Structures or folders. DATA will do.", "--custom-template-path")
@@ -94,9 +97,9 @@ def train(
         given |= max_msa_as_two(given.pop("max_msa"))
         given["loss_scaling"] = {name: x for flag, name in _SCALING.items() if (x := given.pop(flag)) is not None}
         given |= {"settings": _pairs(settings, "--set"), "loss_weights": _pairs(loss_weights, "--loss-weight")}
-        given |= {x: given[x] or None for x in ("skip_unreadable", "search_templates", "templates")}
+        given |= {x: given[x] or None for x in ("keep_unaligned", "skip_unreadable", "search_templates", "templates")}
         given |= {x: given[x] or None for x in ("freeze", "unfreeze", "lora_targets")}
-        total = last_step(steps, given["settings"], config)
+        total = last_step(out, steps, given["settings"], config)
         path = foldspeed.train(**given, on_step=lambda x: bar.show(x["step"], total, f"loss {x['loss']:.3f}"))
     if is_first:
         best = path.with_name("best.safetensors")

@@ -2,11 +2,14 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import numpy as np
 
+from foldspeed.data import limits
 from foldspeed.data.fasta import JobChain, Record, as_query, split_records
-from foldspeed.data.stockholm import is_stockholm, stockholm_records
+from foldspeed.data.folders import Kind, kind_of
+from foldspeed.data.stockholm import TOO_DEEP, is_stockholm, stockholm_records
 from foldspeed.data.text import AnyPath, read_text
 from foldspeed.errors import InputError
 from foldspeed.protein.records import Alignment
@@ -27,7 +30,7 @@ _COMPLEX_ROWS = "Each row of a complex holds every distinct chain side by side, 
 
 def read_alignment(path: AnyPath) -> Alignment:
     """The alignment of one protein. Its first row is the query."""
-    return parse_alignment(path, read_text(path))
+    return parse_alignment(path, _text(path))
 
 
 def parse_alignment(path: AnyPath, text: str) -> Alignment:
@@ -39,7 +42,22 @@ def parse_alignment(path: AnyPath, text: str) -> Alignment:
 
 def a3m_chains(path: AnyPath) -> list[JobChain]:
     """The distinct chains of the job that an A3M or Stockholm file stands for."""
-    return _chains(path, read_text(path))
+    return _chains(path, _text(path))
+
+
+def _text(path: AnyPath) -> str:
+    rows = since_last = 0
+
+    def watch(block: bytes) -> None:
+        nonlocal rows, since_last
+        rows += block.count(b">") - block.count(b"->")  # The second is of descriptions, as in 3'->5'.
+        since_last = 0 if b">" in block else since_last + len(block)
+        if rows > limits.MAX_ROWS:
+            raise InputError(path, TOO_DEEP)
+        if since_last > limits.MAX_RECORD_BYTES:
+            raise InputError(path, f"A row is far over the limit of {limits.MAX_RESIDUES:,} residues. Split it.")
+
+    return read_text(path, watch=None if kind_of(Path(path)) is Kind.STOCKHOLM else watch)
 
 
 def _chains(path: AnyPath, text: str) -> list[JobChain]:

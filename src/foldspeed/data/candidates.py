@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +11,7 @@ from foldspeed.data.examples import Example
 from foldspeed.data.folders import Remarks
 from foldspeed.data.index import ChainEntry, Index
 from foldspeed.data.matching import places_on
-from foldspeed.data.similarity import Words, identity
+from foldspeed.data.similarity import Words, are_nearly_one, identity
 from foldspeed.data.templates import is_too_late, template_files
 from foldspeed.data.text import AnyPath
 
@@ -21,8 +21,18 @@ _Offered = tuple[str, ChainEntry]
 
 
 class Candidates:
-    def __init__(self, index: Index, remarks: Remarks, most: int) -> None:
-        self.index, self.remarks, self.most = index, remarks, most
+    """A template is less identical than `most_identity`, and its digest is not among the `barred`."""
+
+    def __init__(
+        self, index: Index, remarks: Remarks, most: int, most_identity: float, barred: Collection[str]
+    ) -> None:
+        self.index, self.remarks, self.most, self.most_identity, self.barred = (
+            index,
+            remarks,
+            most,
+            most_identity,
+            barred,
+        )
         self._by_query: dict[str, list[list[str]]] = {}
         self._real = functools.cache(os.path.realpath)
 
@@ -39,11 +49,15 @@ class Candidates:
         chains = dict(
             self.index.structures(dict.fromkeys([*named, *(x for y in hits.values() for x, _ in y)]), passed_over)
         )
+        chains = {path: [x for x in some if x.digest not in self.barred] for path, some in chains.items()}
         for problem in passed_over.problems:
             if named.get(Path(problem.file)):
                 raise problem
             self.remarks.notes.append(f"{problem} It was passed over as a template.")
-        inputs = [f"{self.most} {until}", *(f"{path} {x.digest}" for path, some in chains.items() for x in some)]
+        inputs = [
+            f"{self.most} {self.most_identity} {until}",
+            *(f"{path} {x.digest}" for path, some in chains.items() for x in some),
+        ]
         inputs += [*map(str, named), *(f"{query} {found}" for query, found in hits.items())]
 
         def work() -> dict[str, list[list[str]]]:
@@ -53,7 +67,7 @@ class Candidates:
             for query, found in hits.items():
                 of_hits = ((str(x), y) for x, name in found for y in chains.get(str(x), ()) if y.id == name)
                 pool = [*(x for x in of_hits if not is_late(Path(x[0]), until)), *self._like(query, words, best)]
-                others = (x for x in dict.fromkeys(pool) if not _is_itself(x[1], query, words))
+                others = (x for x in dict.fromkeys(pool) if not _is_itself(x[1], query, words, self.most_identity))
                 table[query] = [[path, x.id, x.digest] for path, x in others][: self.most]
             return table
 
@@ -73,10 +87,9 @@ class Candidates:
         return example._replace(members=tuple(x._replace(templates=tuple(of(x.sequence))) for x in example.members))
 
 
-def _is_itself(chain: ChainEntry, query: str, words: Words) -> bool:
-    shorter, shared = (
-        min(len(query), len(chain.sequence)),
-        np.intersect1d(words.of(query), words.of(chain.sequence), True),
-    )
-    may_be = shorter < _SHORT or len(shared) > _SHARED_WORDS * shorter or chain.sequence == query
+def _is_itself(chain: ChainEntry, query: str, words: Words, least: float) -> bool:
+    if are_nearly_one(chain.sequence, query, least):
+        return True
+    shorter, shared = min(len(query), len(chain.sequence)), np.intersect1d(words.of(query), words.of(chain.sequence))
+    may_be = shorter < _SHORT or len(shared) > _SHARED_WORDS * shorter
     return may_be and places_on(chain.sequence, chain.trace, query) is not None

@@ -5,9 +5,10 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
+from foldspeed import extras
 from foldspeed.data.a3m import parse_alignment
 from foldspeed.data.cache import Searches
-from foldspeed.errors import InputError, SettingError
+from foldspeed.errors import InputError
 from foldspeed.protein.records import Alignment
 
 log = logging.getLogger(__name__)
@@ -18,12 +19,7 @@ _MOST_HITS = 10_000
 
 class Database:
     def __init__(self, path: Path) -> None:
-        try:
-            import pyhmmer  # noqa: F401
-        except ImportError:
-            raise SettingError(
-                "--database needs pyhmmer. Install the extra `search`, or run: pip install pyhmmer"
-            ) from None
+        extras.need("search", "--database")
         if not path.is_file():
             raise InputError(path, "There is no such file. Give a FASTA file of proteins, such as UniRef90.")
         self.path, self.cache = path, Searches(f"{path.resolve()} {path.stat().st_size} {path.stat().st_mtime_ns}")

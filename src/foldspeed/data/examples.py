@@ -2,7 +2,7 @@
 
 import functools
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 _CACHED = 16  # Files of each kind.
 _CHANGED = "The file has changed since the training set was read. Put it back, or start again."
-_TEMPLATES = 102  # A stream of random numbers apart from the others of a seed.
+_DRAWS = 102  # A stream of random numbers apart from the others of a seed.
 
 
 class Offer(NamedTuple):
@@ -72,7 +72,7 @@ class Example(NamedTuple):
     def truth(self) -> list[Chain]:
         """The chains on their queries' columns. Do not change their arrays."""
         chains = _chains(self.structure, tuple((x.digest, x.sequence) for x in self.members))
-        return chains if self.least_plddt is None else [_confident(x, self.least_plddt) for x in chains]
+        return chains if self.least_plddt is None else [confident(x, self.least_plddt) for x in chains]
 
     def evidence(self, sequence: str, templates: int = 0, rng: np.random.Generator | None = None) -> "Evidence":
         """Of one of its proteins, with the best templates; or given `rng`, some as AlphaFold's training draws them."""
@@ -90,12 +90,15 @@ class Example(NamedTuple):
     def batch(
         self, config: Config, seed: int, step: int = 0, index: int = 0, recycles: int | None = None, best: bool = False
     ) -> "Batch":
-        """Its features and labels. With `best`, the templates are the best and not drawn."""
+        """Its features and labels. With `best`, the templates are the best and not drawn, and nothing is mutated."""
         from foldspeed.features import complex_training_features, training_features
+        from foldspeed.features.mutation import mutated
 
-        rng = None if best else np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(_TEMPLATES, step, index)))
+        rng = None if best else np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(_DRAWS, step, index)))
         slots, truth = config.features.templates if config.templates else 0, self.truth()
-        evidence = functools.partial(self.evidence, templates=slots, rng=rng)
+        evidence: Callable[[str], Evidence] = functools.partial(self.evidence, templates=slots, rng=rng)
+        if rng and config.features.mutation_rate:
+            truth, evidence = mutated(truth, evidence, config.features.mutation_rate, rng)
         sizes, draw = replace(config.features, templates=slots), {"seed": seed, "step": step, "index": index}
         if config.multimer:
             return complex_training_features(truth, evidence, sizes, recycles=recycles, **draw)
@@ -116,7 +119,8 @@ def _chains(path: str, wanted: tuple[tuple[str, str], ...]) -> list[Chain]:
     return found
 
 
-def _confident(chain: Chain, least: float) -> Chain:
+def confident(chain: Chain, least: float) -> Chain:
+    """Without the atoms of a prediction's residues that have a lower pLDDT."""
     kept = np.ones(len(chain.sequence), bool) if chain.plddt is None else chain.plddt >= least
     return replace(chain, positions=chain.positions * kept[:, None, None], mask=chain.mask * kept[:, None])
 

@@ -76,6 +76,8 @@ def split_records(path: AnyPath, text: str) -> list[Record]:
 
 def record_sequences(path: AnyPath, record: Record) -> list[str]:
     """The chains of a FASTA record, in which ':' separates chains."""
+    if (count := 1 + sum(line.count(":") for line in record.lines)) > limits.MAX_CHAINS:
+        raise InputError(path, too_many_chains(repr(record.header[:60]), count), record.line)
     record.refuse(path, _NOT_IN_A_JOB)
     parts = [part.rstrip("*") for part in record.letters().split(":")]
     if any("*" in part for part in parts):
@@ -83,6 +85,10 @@ def record_sequences(path: AnyPath, record: Record) -> list[str]:
     if len(parts) > 1 and not all(parts):
         raise InputError(path, f"{record.header[:60]!r} has an empty chain. Remove the stray ':'.", record.line)
     return [as_query(path, record, part) for part in parts]
+
+
+def too_many_chains(name: str, count: int) -> str:
+    return f"{name} has {count:,} chains, over the limit of {limits.MAX_CHAINS:,}. Fold a part of it."
 
 
 def as_query(path: AnyPath, record: Record, letters: str) -> str:

@@ -115,7 +115,7 @@ def index_of(folder: Path, workers: int | None = None) -> Iterator[Index]:
             stack.callback(gc.enable)
         with suppress(OSError, ValueError):
             path.parent.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(locked(path.with_suffix(".lock")))
+            stack.enter_context(locked(path.with_suffix(".lock"), f"Waiting for another process that reads {folder}."))
             kept = json.loads(path.read_bytes())
         is_ours = isinstance(kept, dict) and kept.get("foldspeed") == foldspeed.__version__  # Readers may be mended.
         index = Index(kept if is_ours else None, workers)

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from foldspeed.data import limits
-from foldspeed.data.fasta import JobChain, Record, record_sequences, split_records
+from foldspeed.data.fasta import JobChain, Record, record_sequences, split_records, too_many_chains
 from foldspeed.data.folders import Kind, Remarks, find_files, is_folder, kind_of, stem_of
 from foldspeed.data.library import ALIGNMENTS, Library, chains_of, is_of_openfold, make_up, sources
 from foldspeed.data.matching import breaks_in, trace_of
@@ -108,7 +108,7 @@ def collect_jobs(
             found.notes.append(f"{job.place}: named {name}, as an earlier job is named {job.name}.")
         fault, bare = None, [x.sequence for x in job.chains if x.alignment is None]
         if len(job.order) > limits.MAX_CHAINS:
-            fault = f"{name} has {len(job.order):,} chains, over the limit of {limits.MAX_CHAINS:,}. Fold a part of it."
+            fault = too_many_chains(name, len(job.order))
         elif alignments is not None and bare and not may_search:
             whose = name if len(job.chains) == 1 else f"{name}'s chain {bare[0][:12]}..."
             nearest = library.nearest(bare[0])
@@ -144,11 +144,20 @@ def _makers(source: Path, files: Sequence[Path], remarks: Remarks) -> Iterator[C
     elif kind is Kind.STRUCTURE:
         yield partial(_structure_job, source, remarks)
     elif kind is Kind.TABLE:
-        if not (rows := list(table_rows(source, read_text(source)))):
+        if not (rows := list(table_rows(source, _list_of_jobs(source, "\n")))):
             raise InputError(source, "The table has a header but no row. Add a job.")
         yield from (partial(_row_job, source, row, remarks) for row in rows)
     else:
-        yield from (partial(_record_job, source, x, x.line, remarks) for x in split_records(source, read_text(source)))
+        yield from (
+            partial(_record_job, source, x, x.line, remarks) for x in split_records(source, _list_of_jobs(source, ">"))
+        )
+
+
+def _list_of_jobs(path: Path, sign: str) -> str:
+    """Its text, in which each job has the sign."""
+    if (text := read_text(path, limits.MAX_LIST_BYTES)).count(sign) > limits.MAX_JOBS + 1:
+        raise InputError(path, f"The file is over the limit of {limits.MAX_JOBS:,} jobs. Split it.")
+    return text
 
 
 def _job(name: str, source: Path, sequences: Sequence[str], line: int | None) -> Job:

@@ -46,6 +46,11 @@ def chains_of(source: Path, files: Sequence[Path], remarks: Remarks) -> list[Job
     return [JobChain(sequence, 1, merged, with_species=stacked(for_pairing) if for_pairing else None)]
 
 
+def worth_of(proteins: int, depth: int) -> tuple[bool, int]:
+    """A protein's own alignment comes before one that is cut from a complex, which has rows chosen for the partner."""
+    return proteins == 1 < depth, depth
+
+
 class Library:
     """Only the alignments of `wanted` sequences stay in memory."""
 
@@ -73,8 +78,7 @@ class Library:
         chains = [replace(chain, source=path) for chain in chains]
         for chain in chains:
             self._files[chain.sequence].append(path)
-            # A protein's own comes before one that is cut from a complex, which has rows chosen for the partner.
-            worth, held = (len(chains) == 1 < chain.depth, chain.depth), self._best.get(chain.sequence)
+            worth, held = worth_of(len(chains), chain.depth), self._best.get(chain.sequence)
             if chain.sequence in self._wanted and (held is None or worth > held[0]):
                 self._best[chain.sequence] = worth, path, chain
         if len(chains) > 1 and all(chain.sequence in self._wanted for chain in chains):

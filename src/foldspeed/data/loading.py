@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING
 
 from foldspeed.config import Config
 from foldspeed.data.a3m import query_of, read_alignment
+from foldspeed.data.examples import confident
 from foldspeed.data.index import Index
 from foldspeed.data.matching import CA, QueryIndex, difference, lay_same_protein
 from foldspeed.data.structure import read_structure
 from foldspeed.data.templates import read_templates
 from foldspeed.data.text import AnyPath
-from foldspeed.data.training import Matching, TrainingSet, nothing_matches
+from foldspeed.data.training import LEAST_PLDDT, Matching, TrainingSet, nothing_matches
 from foldspeed.errors import InputError, SettingError, raise_problems
 from foldspeed.protein.records import Chain
 
@@ -58,6 +59,7 @@ def load_example(
         return complex_training_features(example.truth(), evidence, config.features, recycles=recycles, **draw)
     query = query_of(alignment := read_alignment(alignment_path))
     truth, rows = _matching_chain(structure_path, ids, query, alignment_path), unique_rows(alignment)
+    truth = confident(truth, LEAST_PLDDT)
     return training_features(truth, rows, config.features, templates=laid(query), recycles=recycles, **draw)
 
 

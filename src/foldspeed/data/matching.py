@@ -18,6 +18,7 @@ BONDED = 4.3  # Å. The Cα atoms of neighbours are 3.8 Å apart, and further wi
 _GAP = -3.0  # So that scattered residues do not add up to a match.
 _ENOUGH = 20  # A shorter stretch in common may be a tag or a linker.
 _WORD = 6
+_MOST_HOLDERS, _MOST_COMPARED = 1000, 10
 
 
 class QueryIndex:
@@ -25,12 +26,18 @@ class QueryIndex:
 
     def __init__(self, queries: Iterable[str]) -> None:
         self._words = Words(sorted(queries), _WORD)
+        self._sizes = np.array([len(x) - _WORD + 1 for x in self._words.sequences])
 
     def similar(self, sequence: str, share: float = 0.0) -> list[str]:
-        """The queries that have over this share of the shorter one's words in common with it, the most first."""
-        own, (numbers, counts) = len(self._words.of(sequence)), self._words.sharing(sequence)
-        ranked = zip((self._words.sequences[x] for x in numbers.tolist()), counts.tolist(), strict=True)
-        return [query for query, count in ranked if count > share * min(own, len(query) - _WORD + 1)]
+        """A few queries that have over this share of the shorter one's words in common with it, the most first.
+
+        Words that very many have, such as a tag's, count only among the first that have them.
+        """
+        own, found = len(self._words.of(sequence)), dict[str, None]()
+        for numbers, counts in (self._words.sharing(sequence, _MOST_HOLDERS, x) for x in (False, True)):
+            enough = counts > share * np.minimum(own, self._sizes[numbers])
+            found |= dict.fromkeys(self._words.sequences[x] for x in numbers[enough][:_MOST_COMPARED])
+        return list(found)
 
 
 def trace_of(chain: Chain) -> str:

@@ -1,5 +1,6 @@
 """Finding related sequences among many, in time that grows with their number and not with its square."""
 
+import logging
 import re
 from collections.abc import Iterable, Sequence
 
@@ -9,8 +10,11 @@ import numpy as np
 from foldspeed.data.pairwise import blosum62
 from foldspeed.protein.residues import ALPHABET, THREE_LETTERS, encode
 
+log = logging.getLogger(__name__)
+
 _MOST_HOLDERS = 100  # Of one word, that a search for neighbours looks at.
 _TRIES = 5
+_DOMAIN = 50  # Residues, at least.
 _SCORING, _CHANCE = gemmi.AlignmentScoring("b"), 45
 _FEW = 2000  # Sequences. Among so few, even four letters in common are a sign.
 
@@ -57,22 +61,45 @@ class Words:
 def identity(first: str, second: str) -> float:
     """Equal residues in an alignment by BLOSUM62, over the shorter's length or half the longer's, whichever is more.
 
-    Only its best stretch counts, and only if that scores more than chance does: gemmi's aligner is fast, but it spreads
-    a short chain over a long one, which can reach 35% by that.
+    Only its best stretch counts, and only if that scores more than chance does. A domain that is found nearly whole in
+    a far longer chain counts by its own length.
+    """
+    scores, are_equal = _columns(first, second)
+    (shorter, longer), best = sorted((len(first), len(second))), _best_stretch(scores)
+    if scores[best].sum() < min(_CHANCE, 3 * shorter):
+        return 0.0
+    matches = int((are_equal[best] == 1).sum())
+    return matches / (shorter if matches >= max(0.9 * shorter, _DOMAIN) else max(shorter, longer / 2))
+
+
+def are_nearly_one(first: str, second: str, least: float) -> bool:
+    """Whether they are so identical over half of the shorter, whatever their tags and whatever either lacks."""
+    are_equal = _columns(first, second)[1]
+    common = are_equal[_best_stretch(np.select([are_equal == 1, are_equal == 0], [1, -3], -1))]
+    matches, mismatches = int((common == 1).sum()), int((common == 0).sum())
+    return matches >= min(len(first), len(second)) / 2 and matches >= least * (matches + mismatches)
+
+
+def _columns(first: str, second: str) -> tuple[np.ndarray, np.ndarray]:
+    """-> the score of each, and whether its residues are equal. A whole gap is one column, and has -1 for that.
+
+    gemmi's aligner is fast, but it spreads a short chain over a long one, which can reach 35% identity by that.
     """
     names, others = ([THREE_LETTERS[letter] for letter in x] for x in (first, second))
     runs = re.findall(r"(\d+)(\D)", gemmi.align_string_sequences(names, others, [], _SCORING).cigar_str())
-    ours, theirs, i, j, so_far, best = encode(first), encode(second), 0, 0, (0.0, 0), (0.0, 0)
+    ours, theirs, i, j, parts = encode(first), encode(second), 0, 0, []
     for count, kind in ((int(count), kind) for count, kind in runs):
-        if kind == "M":
-            a, b = ours[i : i + count], theirs[j : j + count]
-            so_far = so_far[0] + blosum62()[a, b].sum(), so_far[1] + int((a == b).sum())
-        else:
-            so_far = so_far[0] + _SCORING.gapo + _SCORING.gape * count, so_far[1]
-        so_far, best = max(so_far, (0.0, 0)), max(best, so_far)
+        a, b = ours[i : i + count], theirs[j : j + count]
+        parts.append([blosum62()[a, b], a == b] if kind == "M" else [[_SCORING.gapo + _SCORING.gape * count], [-1]])
         i, j = i + count * (kind != "D"), j + count * (kind != "I")
-    shorter, longer = sorted((len(first), len(second)))
-    return best[1] / max(shorter, longer / 2) if best[0] >= min(_CHANCE, 3 * shorter) else 0.0
+    scores, are_equal = np.concatenate(parts, axis=1)
+    return scores, are_equal
+
+
+def _best_stretch(scores: np.ndarray) -> slice:
+    sums = np.concatenate([[0], scores.cumsum()])
+    end = int((sums - np.minimum.accumulate(sums)).argmax())
+    return slice(int(sums[: end + 1].argmin()), end)
 
 
 def clusters(sequences: Sequence[str], least_identity: float) -> list[int]:
@@ -80,6 +107,8 @@ def clusters(sequences: Sequence[str], least_identity: float) -> list[int]:
 
     Each is aligned with the few that share most words with it and are not yet in its cluster.
     """
+    if len(sequences) > _FEW:
+        log.info(f"Clustering {len(sequences):,} sequences. The result is kept until they change.")
     words, roots = Words(sequences), Roots(len(sequences))
     for number, sequence in enumerate(sequences if least_identity < 1 else ()):
         tried = set[int]()

@@ -4,10 +4,12 @@ import re
 
 import numpy as np
 
+from foldspeed.data import limits
 from foldspeed.data.fasta import Record
 from foldspeed.data.text import AnyPath
 from foldspeed.errors import InputError
 
+TOO_DEEP = f"The alignment is over the limit of {limits.MAX_ROWS:,} rows. Thin it, with hhfilter for one."
 _GAPS = np.frombuffer(b"-._~", np.uint8)
 
 
@@ -34,6 +36,8 @@ def stockholm_records(path: AnyPath, text: str) -> list[Record]:
                     path, "This is not a name and its aligned letters. Correct or remove the line.", number
                 )
             blocks.setdefault(fields[0], (number, []))[1].append(fields[1])
+            if len(blocks) > limits.MAX_ROWS:
+                raise InputError(path, TOO_DEEP, number)
     if not blocks or not is_ended:
         raise InputError(path, "The alignment has no rows, or no closing '//'. Check that the file is whole.")
 

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -64,4 +65,5 @@ def _beside(table: Path, cell: str | None) -> Path | None:
     """A relative path is looked for beside the table first, and then from where the command runs."""
     if not cell:
         return None
-    return table.parent / cell if (table.parent / cell).exists() else Path(cell).expanduser()
+    # Unlike Path's, these do not raise on a name that is too long, or on ~ with an unknown user.
+    return table.parent / cell if os.path.exists(table.parent / cell) else Path(os.path.expanduser(cell))  # noqa: PTH110, PTH111

@@ -4,6 +4,7 @@ import codecs
 import gzip
 import re
 import zlib
+from collections.abc import Callable
 from os import PathLike
 from pathlib import Path
 
@@ -35,9 +36,12 @@ class EmptyFile(InputError):
     """There is nothing in it to lose, so a batch can go on without it."""
 
 
-def read_text(path: AnyPath) -> str:
-    """The text of a file, gzipped or not, with '\\n' for its line ends. It is never blank."""
-    text = _decode(path, _read_bytes(path))
+def read_text(path: AnyPath, most: int | None = None, watch: Callable[[bytes], None] | None = None) -> str:
+    """The text of a file, gzipped or not, with '\\n' for its line ends. It is never blank.
+
+    `most` is a limit on its bytes. `watch` sees them as they come, and can refuse a file before all is in memory.
+    """
+    text = _decode(path, _read_bytes(path, min(most or limits.MAX_BYTES, limits.MAX_BYTES), watch))
     if _CONTROL.search(text, 0, _SAMPLE):
         raise InputError(path, "This is a binary file, not text. Unpack it, or save it as plain text.")
     for old, new in _REPLACEMENTS.items():
@@ -48,13 +52,15 @@ def read_text(path: AnyPath) -> str:
     return text
 
 
-def _read_bytes(path: AnyPath) -> bytearray:
+def _read_bytes(path: AnyPath, most: int, watch: Callable[[bytes], None] | None) -> bytearray:
     data = bytearray()
     try:
         with Path(path).open("rb") as file:
             stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
-            while len(data) <= limits.MAX_BYTES and (block := stream.read(2**20)):
+            while len(data) <= most and (block := stream.read(2**20)):
                 data += block
+                if watch:
+                    watch(block)
     except (EOFError, gzip.BadGzipFile, zlib.error) as error:
         raise InputError(path, "The gzip file is cut short or damaged. Copy or download it again.") from error
     except FileNotFoundError as error:
@@ -63,8 +69,8 @@ def _read_bytes(path: AnyPath) -> bytearray:
         raise InputError(path, "This is a folder. Name a file in it.") from error
     except OSError as error:
         raise InputError(path, f"The file cannot be read: {error.strerror}. Check its path and permissions.") from error
-    if len(data) > limits.MAX_BYTES:
-        raise InputError(path, f"Unpacked, the file is over the limit of {limits.MAX_BYTES:,} bytes. Thin or split it.")
+    if len(data) > most:
+        raise InputError(path, f"Unpacked, the file is over the limit of {most:,} bytes. Thin or split it.")
     return data
 
 

@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from foldspeed.data.examples import Example, Member, Offer
 from foldspeed.data.folders import Kind, Remarks, find_files, is_folder, kind_of, stem_of
 from foldspeed.data.index import AlignmentEntry, ChainEntry, Index, index_of
-from foldspeed.data.library import ALIGNMENTS, sources
+from foldspeed.data.library import ALIGNMENTS, sources, worth_of
 from foldspeed.data.matching import QueryIndex, breaks_in, difference, places_on, resolved_in
 from foldspeed.data.names import distinct_names
 from foldspeed.data.text import AnyPath
@@ -20,7 +20,6 @@ from foldspeed.errors import InputError
 LEAST_PLDDT = 50.0
 _NEAREST = "The nearest is"
 _SHARED_WORDS = 0.2  # Well below what the same protein has, even in many pieces.
-_MOST_COMPARED = 10
 
 Structures = Sequence[tuple[str, Sequence[ChainEntry]]]
 Search = Callable[[list[list[str]]], Iterable[Path]]
@@ -65,7 +64,7 @@ def read_training_set(folder: AnyPath, out: AnyPath | None = None, *, multimer: 
 
 @dataclass
 class Matching:
-    """Fills `found`. With `single_sequence` every chain goes alone, as in `predict`."""
+    """Fills `found`. With `single_sequence` every chain goes alone; with `keeps_unaligned`, only if it must."""
 
     index: Index
     found: TrainingSet
@@ -73,6 +72,7 @@ class Matching:
     single_sequence: bool = False
     least_plddt: float = LEAST_PLDDT
     search: Search | None = None
+    keeps_unaligned: bool = False
 
     def __post_init__(self) -> None:
         self._offers: dict[str, list[Offer]] = defaultdict(list)
@@ -96,12 +96,14 @@ class Matching:
         if self.single_sequence and by_kind[False]:
             self.found.notes.append(f"{folder}: its alignments are not used, as --msa-mode is single_sequence.")
         self._offer([] if self.single_sequence else by_kind[False])
-        if alignments is not None and not Path(alignments).resolve().is_relative_to(folder.resolve()):
-            self.offer_all(Path(alignments))
+        if alignments is not None:
+            is_within = (place := Path(alignments).resolve()).is_relative_to(folder.resolve())
+            self.offer_all(place, {folder.resolve() / x.relative_to(folder) for x in by_kind[False] if is_within})
         self.match(list(self.index.structures(by_kind[True], self.found)))
 
-    def offer_all(self, place: Path) -> None:
-        self._offer(find_files(place, ALIGNMENTS, self.found, recursive=True) if is_folder(place) else [place])
+    def offer_all(self, place: Path, but: Collection[Path] = ()) -> None:
+        files = find_files(place, ALIGNMENTS, self.found, recursive=True) if is_folder(place) else [place]
+        self._offer(x for x in files if x not in but)
 
     def _offer(self, files: Iterable[Path]) -> None:
         for source, entries in self.index.alignments(sources(files), self.found):
@@ -162,9 +164,7 @@ class Matching:
 
         def work() -> dict[str, list[Any]]:
             index = QueryIndex(self._offers if chains else ())
-            return {
-                key: _near(x, index.similar(x.sequence, _SHARED_WORDS)[:_MOST_COMPARED]) for key, x in chains.items()
-            }
+            return {key: _near(x, index.similar(x.sequence, _SHARED_WORDS)) for key, x in chains.items()}
 
         self._near = self.index.remembered("near", [*self._offers, "", *chains], work)
 
@@ -180,12 +180,11 @@ class Matching:
             ({chain.sequence: 0}, "", "") if chain.sequence in self._offers else self._near[_key(chain)]
         )
         offers = [offer for query in kept for offer in self._offers[query]]
-        if not offers and not self.single_sequence:
+        if not (offers or self.single_sequence or self.keeps_unaligned):
             hint = f" {_NEAREST} {self._offers[nearest][0].source[0]}: {how}." if nearest else ""
             tell(False, f"as no alignment has its sequence.{hint}")
             return None
-        # A protein's own comes before one that is cut from a complex, which has rows chosen for the partner.
-        offer = max(offers, key=lambda x: (x.proteins == 1 < x.depth, x.depth), default=None)
+        offer = max(offers, key=lambda x: worth_of(x.proteins, x.depth), default=None)
         query, more = offer.query if offer else chain.sequence, ""
         if (own := sum(x.proteins == 1 for x in offers)) > 1:
             more += f" {own} alignments match, and that is the deepest."

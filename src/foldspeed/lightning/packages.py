@@ -7,15 +7,15 @@ from abc import ABCMeta
 from operator import attrgetter
 from typing import Any
 
+from foldspeed import extras
+
 PACKAGES: dict[str, Any] = {
     name: importlib.import_module(name)
     for name in ("lightning.pytorch", "pytorch_lightning")
     if importlib.util.find_spec(name.partition(".")[0])
 }
 if not PACKAGES:
-    raise ImportError(
-        "foldspeed.lightning needs Lightning. Install the extra `lightning`, or run: pip install lightning"
-    )
+    raise ImportError(extras.lacking("lightning", "foldspeed.lightning"))
 
 
 def package_of(instance: object) -> str:

@@ -27,6 +27,7 @@ _CHI = slice(3, None)
 class ComplexTemplateEmbedder(Layer):
     def __init__(self, config: Config, own: TemplateConfig) -> None:
         super().__init__()
+        self.has_dropout = own.pair.dropout > 0
         self.pair_norm = nn.LayerNorm(config.pair.width)
         self.features = nn.ModuleList(Linear(width, own.pair.width, "relu") for width in (*_WIDTHS, config.pair.width))
         self.stack = PairStack(own, config.train.checkpoint_activations, attention_first=False)
@@ -58,7 +59,8 @@ class ComplexTemplateEmbedder(Layer):
 
     def _distinct(self, batch: Batch) -> Counter[int]:
         """Slots, with how many each stands for. Without dropout the empty ones are all alike."""
-        if self.training or torch.compiler.is_compiling():
+        may_not_look = self.has_dropout or not batch["template_aatype"].is_cpu  # A step must not wait for a GPU.
+        if (self.training and may_not_look) or torch.compiler.is_compiling():
             return Counter(range(len(batch["template_aatype"])))
         filled = (batch["template_aatype"].any(1) | batch["template_all_atom_mask"].flatten(1).any(1)).tolist()
         return Counter(t if is_filled else filled.index(False) for t, is_filled in enumerate(filled))

@@ -29,7 +29,7 @@ def matching(names: Iterable[str], patterns: Sequence[str], what: str = "paramet
 def freeze(model: nn.Module, patterns: Sequence[str], frozen: bool = True) -> None:
     """Stop the parameters that `matching` finds from taking gradients, or with `frozen=False` let them."""
     named = {name.replace(f"{_INSIDE}original", ".weight"): x for name, x in model.named_parameters()}
-    for name in matching(named, patterns):
+    for name in matching((x for x in named if _INSIDE not in x), patterns):  # Adapters always learn.
         named[name].requires_grad_(not frozen)
 
 

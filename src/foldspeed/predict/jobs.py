@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from foldspeed import report
+from foldspeed import extras, report
 from foldspeed.data import Job, read_jobs
 from foldspeed.data.download import download
 from foldspeed.data.folders import is_folder
@@ -56,9 +56,7 @@ def predict(
     kinds = [] if settings.msa_only else sorted({len(job.order) > 1 for job in jobs})
     files = {is_complex: _weights(weights, is_complex, settings) for is_complex in kinds}
     if not report.can_plot():
-        log.warning(
-            "There will be no PNG plots without matplotlib. Install the extra `plot`, or: pip install matplotlib"
-        )
+        log.warning(f"There will be no PNG plots. {extras.lacking('plot', 'Drawing')}")
 
     turns = list(range(len(jobs)))
     if settings.sort_queries_by == "length":

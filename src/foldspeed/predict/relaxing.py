@@ -1,6 +1,5 @@
 """Restrained minimisation in the Amber force field, on OpenMM (Jumper et al. 2021, Supplementary Methods 1.8.6)."""
 
-import importlib.util
 import itertools
 import random
 from collections.abc import Sequence
@@ -10,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from foldspeed import extras
 from foldspeed.data.writing import MoreAtoms
 from foldspeed.errors import FoldspeedError, SettingError
 from foldspeed.features import complex_features
@@ -23,8 +23,7 @@ _KILOJOULES, _NANOMETRES = 4.184, 0.1  # In a kilocalorie, and in an ångström.
 
 
 def check_relaxing(settings: Settings) -> None:
-    if importlib.util.find_spec("openmm") is None:
-        raise SettingError("Relaxing needs OpenMM. Install the extra `relax`, or run: pip install openmm")
+    extras.need("relax", "Relaxing")
     _platform(settings)
 
 

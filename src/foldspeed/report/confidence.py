@@ -1,12 +1,12 @@
 """Plots of a job: how well its alignment covers it, and how sure the models are."""
 
-import importlib.util
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from foldspeed import extras
 from foldspeed.protein.records import Alignment, Chain
 from foldspeed.protein.residues import GAP
 
@@ -23,7 +23,7 @@ class Shown(NamedTuple):
 
 
 def can_plot() -> bool:
-    return importlib.util.find_spec("matplotlib") is not None
+    return extras.has("plot")
 
 
 def thinned(x: np.ndarray, most: int = _MOST_PIXELS) -> np.ndarray:

@@ -1,12 +1,12 @@
 """Time and memory against the length of the chain."""
 
-import importlib.util
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from foldspeed import extras
 from foldspeed.errors import SettingError
 from foldspeed.files import atomic
 
@@ -15,8 +15,7 @@ _KINDS = (".png", ".svg", ".pdf")
 
 def check_picture(path: Path) -> None:
     """Raise now what drawing would raise after the work is done."""
-    if importlib.util.find_spec("matplotlib") is None:
-        raise SettingError("A plot needs matplotlib. Run: pip install 'foldspeed[plot]'")
+    extras.need("plot", "A plot")
     if path.suffix.lower() not in _KINDS:
         raise SettingError(f"{path}: The name of a plot must end in one of {', '.join(_KINDS)}.")
 

@@ -13,7 +13,7 @@ from foldspeed.files import digest
 from foldspeed.parallel.launch import count_ranks, launch
 from foldspeed.parallel.wrapper import check_plan
 from foldspeed.train.settings import FLAGS, Request, Table, flattened, located
-from foldspeed.train.toml import read_toml
+from foldspeed.train.toml import read_toml, steps_of
 from foldspeed.train.trainer import scaler_for
 from foldspeed.weights import find_weights
 
@@ -67,9 +67,14 @@ def train(
     if workers is not None and not 0 <= workers <= 256:
         raise SettingError(f"The number of workers cannot be {workers}. Give one from 0 to 256.")
 
-    given = _of_file(Path(config), groups) if config else {}
+    given = steps_of(Path(out)) | (_of_file(Path(config), groups) if config else {})
     for layer in (settings or {}, {FLAGS[name]: x for name, x in flags.items() if x is not None}):
-        given |= _with_batch_size(located(dict(flattened(layer)), Path()), groups)
+        own = _with_batch_size(located(dict(flattened(layer)), Path()), groups)
+        if own.get("train.schedule", given.get("train.schedule")) != given.get("train.schedule") is not None:
+            given = {
+                key: x for key, x in given.items() if not key.startswith("train.decay_")
+            }  # They were the old one's.
+        given |= own
     request = _request(given)
     run = request.plan(None, lambda _: Config()).run
     scaler_for(run.loss_scaling)  # It refuses bad ones.
@@ -82,9 +87,10 @@ def train(
     return launch(on_rank, count, place, on_step)
 
 
-def last_step(steps: int | None, settings: Mapping[str, Any], config: Path | None) -> int:
+def last_step(out: Path, steps: int | None, settings: Mapping[str, Any], config: Path | None) -> int:
     """The one at which `train` will stop, given these."""
-    return steps if steps is not None else {**(read_toml(config) if config else {}), **settings}.get("steps", _STEPS)
+    given = {**steps_of(out), **(read_toml(config) if config else {}), **settings}
+    return given.get("steps", _STEPS) if steps is None else steps
 
 
 def _of_file(path: Path, groups: int) -> Table:

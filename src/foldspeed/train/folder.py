@@ -35,14 +35,14 @@ class Saved:
 
 
 class RunFolder:
-    """Every rank calls each method but `describe` and `change_of_data`."""
+    """Every rank calls each method down to `clear`."""
 
     def __init__(self, path: Path, world: World = ALONE) -> None:
         self.world = world
         self.checkpoint, self._single_file = path / "checkpoint", path / "checkpoint.safetensors"
         self.weights, self.best = path / "weights.safetensors", path / "best.safetensors"
         self.metrics, self.listing, self._toml = path / "metrics.jsonl", path / "data.jsonl", path / "config.toml"
-        self._validation = path / "validation.jsonl"
+        self.validation = path / "validation.jsonl"
 
     def read(self) -> Saved | None:
         """The checkpoint, or None if the folder holds no run."""
@@ -61,9 +61,7 @@ class RunFolder:
 
     def _has_single_file(self) -> bool:
         for path in (
-            ()
-            if self._single_file.exists()
-            else (self.weights, self.best, self.metrics, self._validation, self.listing)
+            () if self._single_file.exists() else (self.weights, self.best, self.metrics, self.validation, self.listing)
         ):
             if path.exists():
                 cure = "Choose another folder."
@@ -101,7 +99,7 @@ class RunFolder:
         """Of a run that saved no step."""
 
         def remove() -> None:
-            for path in (self.metrics, self._validation, self.best, self.listing, self._single_file):
+            for path in (self.metrics, self.validation, self.best, self.listing, self._single_file):
                 path.unlink(missing_ok=True)
             shutil.rmtree(self.checkpoint, ignore_errors=True)
 
@@ -114,12 +112,16 @@ class RunFolder:
         lines = itertools.chain([_LISTING], examples, ({"note": note} for note in notes))
         write_text(self.listing, "".join(json.dumps(line) + "\n" for line in lines))
 
-    def change_of_data(self, examples: Iterable[dict[str, Any]]) -> str:
-        """What `describe` was last given, against these, in words."""
+    def listed(self) -> dict[str, dict[str, Any]]:
+        """By name, the examples that `describe` was last given."""
         try:
-            lines = map(json.loads, self.listing.read_bytes().splitlines())
-            old = {line["name"]: line["digest"] for line in lines if "name" in line}
+            return {x["name"]: x for x in map(json.loads, self.listing.read_bytes().splitlines()) if "digest" in x}
         except (OSError, ValueError, KeyError, TypeError):
+            return {}
+
+    def change_of_data(self, examples: Iterable[dict[str, Any]]) -> str:
+        """Those against these, in words."""
+        if not (old := {name: line["digest"] for name, line in self.listed().items()}):
             return "other data"
         new = {line["name"]: line["digest"] for line in examples}
         kinds = {

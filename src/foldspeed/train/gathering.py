@@ -2,8 +2,8 @@
 
 import hashlib
 import logging
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, fields
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 
 from foldspeed.data import JobChain, TrainingSet
@@ -18,6 +18,7 @@ from foldspeed.errors import SettingError, raise_problems
 from foldspeed.files import write_text
 from foldspeed.predict.preparing import Sources
 from foldspeed.predict.settings import Settings
+from foldspeed.train.selection import Selection, select
 from foldspeed.train.settings import Plan
 
 log = logging.getLogger(__name__)
@@ -25,8 +26,10 @@ log = logging.getLogger(__name__)
 _SEQUENCES_AT_ONCE = 20
 
 
-def gather(data: Path, out: Path, plan: Plan, index: Index) -> TrainingSet:
-    """What searches find is kept in `out`/alignments, so that a run never searches twice."""
+def gather(
+    data: Path, out: Path, plan: Plan, index: Index, before: Mapping[str, str] | None = None
+) -> tuple[TrainingSet, Selection]:
+    """What searches find is kept in `out`/alignments, so that none is made twice. `before` is as in `select`."""
     own, shared = plan.run.dataset, {x.name for x in fields(Settings)}
     sources = Sources(Settings(**{name: x for name, x in asdict(own).items() if name in shared}))
     wants_templates = bool(own.templates or own.pdb_hit_file or own.search_templates)
@@ -47,12 +50,18 @@ def gather(data: Path, out: Path, plan: Plan, index: Index) -> TrainingSet:
     matching = Matching(
         index, found, plan.config.multimer, is_alone, own.least_plddt, search if sources.searcher else None
     )
+    matching.keeps_unaligned = own.keep_unaligned
     matching.read(data, out, own.alignments)
-    if wants_templates:
-        _add_templates(found, index, searches, out)
     check()
     found.notes[:0] = [f"{problem} It is left out." for problem in found.problems]
-    return found
+    selection = select(found.examples, plan.run, index, before)
+    if wants_templates:
+        used = {*selection.training}
+        held_out = {x.digest for i, example in enumerate(found.examples) if i not in used for x in example.members}
+        _add_templates(
+            found, Candidates(index, found, own.max_template_hits, own.template_identity, held_out), searches, out
+        )
+    return found, replace(selection, examples=found.examples)
 
 
 @dataclass
@@ -92,7 +101,7 @@ class _Searches:
         return [file_of_hit(folder, name) for name in names]
 
 
-def _add_templates(found: TrainingSet, index: Index, searches: _Searches, out: Path) -> None:
+def _add_templates(found: TrainingSet, candidates: Candidates, searches: _Searches, out: Path) -> None:
     settings, hits = searches.sources.settings, dict[str, list[tuple[Path, str]]]()
     listed = hits_by_query(searches.sources.hits)
 
@@ -106,9 +115,8 @@ def _add_templates(found: TrainingSet, index: Index, searches: _Searches, out: P
             hits[x.sequence] = hits.get(x.sequence) or (
                 of_table(example.structure, x) if listed else searches.hits(x.sequence)
             )
-    candidates = Candidates(index, found, settings.max_template_hits)
     candidates.find(settings.templates, hits, settings.max_template_date, out)
     found.examples = [candidates.given_to(x) for x in found.examples]
     counts = [len(x.templates) for example in found.examples for x in example.members]
-    told = f"Chains with templates: {sum(map(bool, counts)):,} of {len(counts):,}. None gets its own protein or file."
+    told = f"Chains with templates: {sum(map(bool, counts)):,} of {len(counts):,}. None is its own, or is held out."
     log.log(logging.INFO if any(counts) else logging.WARNING, told)

@@ -47,7 +47,7 @@ class Loop:
 
     def until(self, steps: int, on_step: Callable[[dict[str, Any]], None]) -> None:
         trainer, world, (own, groups) = self.trainer, self.folder.world, self.trainer.place
-        if self.held_out and not world.first(self._is_validated):
+        if self.held_out and not world.first(lambda: self._is_validated(steps)):
             self._validate()
         next_save, skipped, share = time.monotonic() + _SECONDS_BETWEEN_SAVES, 0, slice(own, None, groups)
         sizes = range(trainer.steps, steps), self.run.batch_size
@@ -102,22 +102,29 @@ class Loop:
             self.records.add_step(record)
         return record, bool(faults)
 
-    def _is_validated(self) -> bool:
+    def _is_validated(self, last: int) -> bool:
         """A run that was stopped where none is due goes on without, as the unbroken one did."""
         done, steps = [x["step"] for x in self.records.validated] if self.records else [], self.trainer.steps
-        return steps in done or (bool(done) and steps % self.run.validation.every != 0)
+        return steps in done or (bool(done) and steps != last and steps % self.run.validation.every != 0)
 
     def _validate(self) -> None:
         world, records = self.folder.world, self.records
         with self._minding_memory("Validation", [x.name for x in self.held_out], "validation.crop"):
             record = validate(self.trainer, self.held_out, self.run.validation, world)
         if is_best := world.first(lambda: records and records.is_best(record)):
+            if records and (last := records.validated[-1:]) and last[0]["set"] != record["set"]:
+                self._set_best_aside(last[0]["step"])
             self.folder.save_weights(self.trainer, self.folder.best)
         if records:
             records.add_validation(record)
         figures = ", ".join(f"{title} {record[name]:.3f}" for name, title in SCORES.items() if name in record)
         log.info(f"Validation at step {record['step']}: {figures}.{' The best so far.' if is_best else ''}")
         self._draw(True)
+
+    def _set_best_aside(self, step: int) -> None:
+        if (best := self.folder.best).exists() and not (aside := best.with_stem(f"best-until-{step}")).exists():
+            best.rename(aside)
+            log.warning(f"Validation has changed, so its scores start anew. The best weights until now are in {aside}.")
 
     def _draw(self, is_wanted: bool) -> None:
         if self.records and is_wanted:

@@ -1,6 +1,5 @@
 """How a run is going: its lines of JSON, its events for TensorBoard and its plot. Only rank 0 keeps them."""
 
-import importlib.util
 import json
 import logging
 import math
@@ -9,8 +8,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from foldspeed import report
+from foldspeed import extras, report
 from foldspeed.files import append_line, write_text
+from foldspeed.train.folder import RunFolder
 from foldspeed.train.validation import SCORES, worth
 
 log = logging.getLogger(__name__)
@@ -22,20 +22,16 @@ _MOST_POINTS = 20_000
 class Records:
     """Those after step `steps` are dropped, since it will take those steps again."""
 
-    def __init__(self, out: Path, steps: int) -> None:
-        self.out, self.metrics, self.validation = out, out / "metrics.jsonl", out / "validation.jsonl"
+    def __init__(self, folder: RunFolder, steps: int) -> None:
+        self.out, self.metrics, self.validation = folder.metrics.parent, folder.metrics, folder.validation
         for path in filter(Path.exists, (self.metrics, self.validation)):
             write_text(path, "".join(json.dumps(x) + "\n" for x in _lines(path) if x["step"] <= steps))
         self.validated = list(_lines(self.validation))
         self._board: Any = None
-        self._first_step, self._has_board = (
-            steps + bool(steps or self.validated),
-            importlib.util.find_spec("tensorboard") is not None,
-        )
-        if missing := [
-            name for name, is_there in (("tensorboard", self._has_board), ("plot", report.can_plot())) if not is_there
-        ]:
-            log.info(f"For curves of the run, install: pip install 'foldspeed[{','.join(missing)}]'")
+        self._first_step, self._has_board = steps + bool(steps or self.validated), extras.has("tensorboard")
+        for extra, purpose in (("tensorboard", "Watching the run in TensorBoard"), ("plot", "A plot of its curves")):
+            if not extras.has(extra):
+                log.info(extras.lacking(extra, purpose))
 
     def add_step(self, record: dict[str, Any]) -> None:
         _append(self.metrics, record)

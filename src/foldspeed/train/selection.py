@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,7 +51,8 @@ class Selection:
             yield f"Predictions, whose residues with a pLDDT under {predicted[0]:g} are left out: {len(predicted):,}."
 
 
-def select(examples: Sequence[Example], run: Run, index: Index) -> Selection:
+def select(examples: Sequence[Example], run: Run, index: Index, before: Mapping[str, str] | None = None) -> Selection:
+    """`before` has the use that each example has had in this run. A cluster keeps its side, or else trains."""
     sequences, least = sorted({x.sequence for each in examples for x in each.members}), run.dataset.cluster_identity
     found = index.remembered("clusters", [str(least), *sequences], lambda: clusters(sequences, least))
     cluster_of = dict(zip(sequences, found, strict=True))
@@ -63,26 +64,31 @@ def select(examples: Sequence[Example], run: Run, index: Index) -> Selection:
         roots.join(*pair)
     for number, each in enumerate(own):
         groups[sequences[roots.of(each[0])]].append(number)
-    held = _held_out(groups, run.validation, least)
+    uses = [(before or {}).get(x.name) for x in examples]
+    held = _held_out(groups, run.validation, least, uses)
     training = sorted({*range(len(examples))}.difference(*held))
     weights = _weights([examples[i] for i in training], [own[i] for i in training], run.dataset)
     return Selection(examples, own, training, _scored(examples, held, run.validation.examples), weights)
 
 
-def _held_out(groups: dict[str, list[int]], settings: ValidationSettings, identity: float) -> list[list[int]]:
+def _held_out(
+    groups: dict[str, list[int]], settings: ValidationSettings, identity: float, uses: Sequence[str | None]
+) -> list[list[int]]:
     """In an order that follows from each group's own first sequence, so that more data moves few across."""
     fraction, total, held = settings.fraction, sum(map(len, groups.values())), list[list[int]]()
     usual = min(int(_USUAL_FRACTION * len(groups)), settings.examples)
     wanted = usual if fraction is None else max(fraction > 0, round(fraction * len(groups)))
-    room = min(max(0.5, fraction or 0) * total, total - 1)
-    for name in sorted(groups, key=lambda x: hashlib.sha256(f"{settings.seed} {x}".encode()).digest()):
-        if len(held) < wanted and len(groups[name]) <= room:
+    room, left = max(0.5, fraction or 0) * total, total
+    had = {name: {uses[i] for i in group} - {None} for name, group in groups.items()}
+    for name in sorted(groups, key=lambda x: (not had[x], hashlib.sha256(f"{settings.seed} {x}".encode()).digest())):
+        size = len(groups[name])
+        if len(held) < wanted and size < left and "training" not in had[name] and (had[name] or size <= room):
             held.append(groups[name])
-            room -= len(groups[name])
+            room, left = room - size, left - size
     if fraction and not held:
         raise SettingError(
-            f"Nothing can be held out: at {identity:.0%} identity the examples are all one cluster. Give a higher "
-            "--cluster-identity, or --validation-fraction 0."
+            f"Nothing can be held out: at {identity:.0%} identity the examples are all one cluster, or have been "
+            "trained on. Give a higher --cluster-identity, or --validation-fraction 0."
         )
     return held
 

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 from foldspeed.config import PRESETS, Config, parse
 from foldspeed.config import preset as named_preset
+from foldspeed.errors import SettingError
 
 Table = dict[str, Any]
 
@@ -29,6 +30,8 @@ class DatasetSettings:
     local_pdb_path: str | None = None
 
     skip_unreadable: bool = False
+    keep_unaligned: bool = False
+    template_identity: float = 0.98  # A template that is so identical counts as the protein itself.
     cluster_identity: float = 0.4
     sampling: Literal["cluster", "uniform"] = "cluster"
     least_plddt: float = 50.0
@@ -51,6 +54,15 @@ class TuningSettings:
     lora_rank: int = 0
     lora_scale: float = 2.0
     lora_targets: tuple[str, ...] = ("evoformer", "structure")
+
+    def check(self) -> None:
+        if not self.lora_rank and (self.lora_targets, self.lora_scale) != (
+            TuningSettings.lora_targets,
+            TuningSettings.lora_scale,
+        ):
+            raise SettingError("There are no adapters without a rank. Give --lora-rank too.")
+        if self.unfreeze and not (self.freeze or self.lora_rank):
+            raise SettingError("Nothing is frozen for --unfreeze to thaw. To train only that, add --freeze '*'.")
 
 
 @dataclass(frozen=True)
@@ -98,9 +110,11 @@ PATHS = (
     "weights",
     *(f"dataset.{x}" for x in ("alignments", "database", "templates", "pdb_hit_file", "local_pdb_path")),
 )
-# They change no result but by rounding, or else they change the data, which is compared by its content.
-_FREE = (*PATHS, "start", "data", "precision", "backend", "loss_scaling", "validation.every", "dataset.msa_timeout")
-_FREE_TOO = ("dataset.skip_unreadable", "dataset.host_url", "train.checkpoint_activations")
+_PLACES = (*PATHS, "start", "data")  # What is there is compared by its content.
+_FREE = (  # They change no result but by rounding.
+    *("precision", "backend", "loss_scaling", "validation.every", "train.checkpoint_activations"),
+    *("dataset.msa_timeout", "dataset.skip_unreadable", "dataset.host_url"),
+)
 _OF_CONFIG = {x.name for x in fields(Config)}
 
 
@@ -138,13 +152,15 @@ class Request:
     steps: int
     given: Table
 
-    def plan(self, saved: Plan | None, of_weights: Callable[[str], Config]) -> Plan:
+    def plan(self, saved: Plan | None, of_weights: Callable[[str], Config], has_begun: bool = True) -> Plan:
         own = {key: x for key, x in self.given.items() if key.partition(".")[0] not in _OF_CONFIG}
         run = parse(Run, overlaid(asdict(saved.run if saved else Run()), own), "")
         base = self._base(run, saved, of_weights)
         given = {key: x for key, x in self.given.items() if key not in own}
         config = parse(Config, overlaid(base.to_dict(), given), "")
-        if "train.schedule" in given and not (saved and saved.config.train.schedule == config.train.schedule):
+        if "train.schedule" in given and not (
+            saved and has_begun and saved.config.train.schedule == config.train.schedule
+        ):
             start = given.get("train.decay_start", config.train.warmup_steps)
             whole = {
                 "train.decay_start": start,
@@ -173,14 +189,14 @@ def _for_fine_tuning(config: Config, has_lora: bool) -> Config:
     return replace(config, train=recipe)
 
 
-def changes(before: Plan, after: Plan) -> dict[str, str]:
-    """By key, what a run had and has now, in words."""
+def changes(before: Plan, after: Plan, strictly: bool = False) -> dict[str, str]:
+    """By key, what a run had and has now, in words. `strictly` spares nothing but where files are."""
     old, new = (dict(flattened(asdict(x.run) | x.config.to_dict())) for x in (before, after))
     if old["name"] != new["name"]:
         return {"name": f"preset {old['name']} (now {new['name']})"}
     found = {"weights": "other starting weights"} if old["weights"] != new["weights"] else {}
     for key in old | new:
-        if old.get(key) != new.get(key) and not {key, key.partition(".")[0]} & {*_FREE, *_FREE_TOO}:
+        if old.get(key) != new.get(key) and not {key, key.partition(".")[0]} & {*_PLACES, *(() if strictly else _FREE)}:
             was, now = (
                 "none" if x in (None, ()) else list(x) if type(x) is tuple else x for x in (old.get(key), new.get(key))
             )

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from foldspeed.config import TrainConfig
 from foldspeed.data import Example, TrainingSet
 from foldspeed.data.index import index_of
 from foldspeed.errors import InputError, SettingError
@@ -26,7 +27,7 @@ from foldspeed.train.folder import RunFolder, Saved
 from foldspeed.train.gathering import gather
 from foldspeed.train.loop import Loop
 from foldspeed.train.records import Records
-from foldspeed.train.selection import Selection, select
+from foldspeed.train.selection import Selection
 from foldspeed.train.settings import Plan, Request, changes
 from foldspeed.train.trainer import Trainer
 
@@ -57,8 +58,8 @@ def start(
     with world.first_holds(output_folder(out)):
         folder = RunFolder(out, world)
         saved = folder.read()
-        plan = request.plan(saved.plan if saved else None, lambda path: read(path).config)
         is_void = saved is not None and not (saved.steps or world.first(folder.weights.exists))
+        plan = request.plan(saved.plan if saved else None, lambda path: read(path).config, not is_void)
         if saved and is_void:
             if differences := changes(saved.plan, plan):
                 log.warning(f"The run in {out} began with {', '.join(differences.values())}, but saved no step.")
@@ -72,12 +73,14 @@ def start(
         model = _model(plan, saved is not None, read, place)
         read.cache_clear()
 
+        listed = world.first(folder.listed) if saved and saved.steps else {}
+        uses = {name: line.get("use", "training") for name, line in listed.items()}
         with index_of(data, workers) as index:
-            selection = select((dataset := gather(data, out, plan, index)).examples, plan.run, index)
-        del index
+            dataset, selection = gather(data, out, plan, index, uses)
+        del index, listed
         plan = plan._replace(run=replace(plan.run, data=dataset.fingerprint))
         for number, theirs in enumerate(everyone := world.gather((plan.run.data, plan, steps))):
-            if theirs[::2] != everyone[0][::2] or changes(theirs[1], everyone[0][1]):
+            if theirs[::2] != everyone[0][::2] or changes(theirs[1], everyone[0][1], strictly=True):
                 raise SettingError(f"Rank {number} has other data, weights or flags than rank 0. Give all the same.")
         if saved and saved.plan.run.data != plan.run.data:
             _check_changes(
@@ -102,12 +105,14 @@ def start(
             world.each(lambda: _check_memory(trainer, examples, choice, dap, rank.neighbours))
         if is_void:
             folder.clear()
-        if not saved or plan != saved.plan:
+        if world.any(not saved or plan != saved.plan)[0]:  # Each rank may have its own paths.
             folder.save(trainer, run)
         world.first(lambda: folder.describe(plan, steps, selection.lines(), dataset.notes))
         if trainer.steps > 0 or steps == 0:
             folder.save_weights(trainer)
         log.info(told)
+        if "train.schedule" in request.given:
+            _check_schedule(plan.config.train, steps)
 
         own_examples = (steps - trainer.steps) * run.batch_size * dap // world.size
         workers = usual_workers(place, own_examples, world.size) if workers is None else workers
@@ -115,7 +120,7 @@ def start(
             Order(examples, run.seed, selection.weights),
             [selection.examples[i] for i in selection.scored],
         )
-        with nullcontext() if world.rank else closing(Records(out, trainer.steps)) as records:
+        with nullcontext() if world.rank else closing(Records(folder, trainer.steps)) as records:
             Loop(trainer, run, order, held_out, folder, records, workers).until(steps, rank.report)
     return folder.weights
 
@@ -132,6 +137,13 @@ def _check_changes(saved: Saved | None, differences: dict[str, str], folder: Run
     log.warning(f"{told} From step {saved.steps + 1} it goes on as it is now.")
 
 
+def _check_schedule(recipe: TrainConfig, steps: int) -> None:
+    end = recipe.decay_start + recipe.decay_steps
+    if recipe.schedule != "constant" and not recipe.decay_start < steps <= end:
+        cure = "To move that, set train.decay_start and train.decay_steps."
+        log.warning(f"The rate falls from step {recipe.decay_start} to {end}, but the run ends at {steps}. {cure}")
+
+
 def _model(plan: Plan, is_saved: bool, read: Callable[[str], AlphaFold], device: torch.device) -> AlphaFold:
     config, run = plan
     if is_saved:
@@ -142,7 +154,8 @@ def _model(plan: Plan, is_saved: bool, read: Callable[[str], AlphaFold], device:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(run.seed)
             model = AlphaFold(config).to(device)
-    if (tuning := run.tuning).lora_rank:
+    (tuning := run.tuning).check()
+    if tuning.lora_rank:
         if not run.weights:
             raise SettingError(
                 "LoRA adapts weights that are trained already. Give --weights, or leave out --lora-rank."

@@ -2,6 +2,7 @@
 
 import re
 import tomllib
+from contextlib import suppress
 from dataclasses import asdict
 from datetime import date
 from pathlib import Path
@@ -11,6 +12,7 @@ from foldspeed.errors import InputError
 from foldspeed.train.settings import Plan, Table, flattened, located, overlaid
 
 VERSION = 1
+_MOST_BYTES = 2**20
 HEADING = "# Every setting of this run. foldspeed writes it anew: to change one, pass a copy with --config.\n"
 
 
@@ -19,7 +21,7 @@ def read_toml(path: Path) -> Table:
     from foldspeed.data.text import read_text
 
     try:
-        given = dict(flattened(tomllib.loads(read_text(path))))
+        given = dict(flattened(tomllib.loads(read_text(path, _MOST_BYTES))))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         line = re.search(r"at line (\d+)", str(error))
         cure = 'Write each setting as name = value, with quotes around text: precision = "bf16".'
@@ -27,6 +29,15 @@ def read_toml(path: Path) -> Table:
     if (version := given.pop("version", VERSION)) != VERSION:
         raise InputError(path, f"Its format is version {version!r}, and not {VERSION}. Upgrade foldspeed.")
     return located({key: _plain(x) for key, x in given.items()}, path.parent)
+
+
+def steps_of(out: Path) -> Table:
+    """The step that the run in that folder was last told to stop at, as a setting."""
+    for path in (out / "config.toml", out / "config.whole.toml"):
+        with suppress(OSError, InputError, KeyError):
+            if path.read_bytes().startswith(HEADING.encode()):
+                return {"steps": read_toml(path)["steps"]}
+    return {}
 
 
 def value_of(text: str) -> Any:

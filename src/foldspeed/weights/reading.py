@@ -2,7 +2,6 @@
 
 import os
 import zipfile
-import zlib
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -69,7 +68,7 @@ def read_weights(
 
 
 def _is_of_torch(path: Path) -> bool:
-    with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+    with suppress(Exception), zipfile.ZipFile(path) as archive:
         return any(name.endswith("data.pkl") for name in archive.namelist())
     return False
 
@@ -84,5 +83,5 @@ def _read_npz(path: Path) -> State:
             return {name: torch.from_numpy(archive[name]) for name in archive}
     except InputError:
         raise
-    except (zipfile.BadZipFile, zlib.error, EOFError, TypeError, ValueError) as error:
+    except Exception as error:  # A damaged archive can raise anything, down to a seek before its start.
         raise InputError(path, f"The file is damaged or cut short ({error}). Get it again.") from error

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import torch
 
+from foldspeed import extras
+
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _OLDEST = (3, 6)
 
@@ -32,7 +34,7 @@ def card(device: torch.device) -> Card | str:
     try:
         triton = importlib.import_module("triton")
     except ImportError:
-        return "Triton is not installed. Run: pip install 'foldspeed[triton]'"
+        return extras.lacking("triton", "it")
     if tuple(int(part) for part in triton.__version__.split(".")[:2]) < _OLDEST:
         return f"it needs Triton {_OLDEST[0]}.{_OLDEST[1]} or later, and this is {triton.__version__}"
     versions = f"Triton {triton.__version__}, torch {torch.__version__}"
