@@ -17,6 +17,7 @@ from pathlib import Path
 import numpy as np
 
 SEEDED_PARAMS = Path(__file__).parents[1] / "tests/assets/oracle/seeded_params.py"
+DEMO = Path(__file__).parents[1] / "examples/demo"
 MODEL = "model_1_ptm"
 
 
@@ -58,6 +59,10 @@ def serve_jax(folder: Path, blocks: int, precision: str, chunk: int) -> None:
         print(seconds, flush=True)
 
 
+def apart(first: np.ndarray, second: np.ndarray) -> float:
+    return np.sqrt(np.square(first - second)[:, 1].sum(-1).mean())
+
+
 def compare(args: argparse.Namespace, folder: Path) -> None:
     from foldspeed.memory import spare_page_faults
 
@@ -70,12 +75,26 @@ def compare(args: argparse.Namespace, folder: Path) -> None:
     from foldspeed.ops import autocast, dtype_for
 
     subprocess.run([sys.executable, SEEDED_PARAMS, MODEL, folder / f"{MODEL}.npz"], check=True)
-    model, dtype = fs.AlphaFold.from_file(folder / f"{MODEL}.npz"), dtype_for("auto")
+    source = folder / f"{MODEL}.npz"
+    if args.tune:
+        flags = {"steps": 1, "crop": 16, "max_seq": 4, "max_extra_seq": 4, "num_recycle": 0, "lora_rank": 4}
+        settings = {"train.average_decay": 0, "train.warmup_steps": 0, "train.learning_rate": 0.001}
+        source = fs.train(DEMO, folder / "run", weights=source, settings=settings, **flags)
+        untuned = fs.AlphaFold.from_file(folder / f"{MODEL}.npz")
+        fs.convert(source, folder / f"{MODEL}.npz", overwrite=True)
+    model, dtype = fs.AlphaFold.from_file(source), dtype_for(args.precision)
     del model.evoformer.blocks[args.blocks :]
     chain, alignment = made_up_protein(args.residues, 128 + 1024)
     sizes = replace(model.config.features, clusters=128, extra_rows=1024, recycles=0)
     batch = prediction_features(alignment, sizes, templates=[chain] * 4)
+    if args.tune:  # DeepMind's code fills a template's undefined torsions with rounding noise, which would show.
+        batch |= {key: 0 * x for key, x in batch.items() if key.startswith("template") and key.endswith("mask")}
     np.savez(folder / "batch.npz", **{key: (x[0] if key in PER_PASS else x).numpy() for key, x in batch.items()})
+    if args.tune:
+        del untuned.evoformer.blocks[args.blocks :]
+        with torch.no_grad():
+            first, second = (x(batch, logits=False)["atom_positions"].numpy() for x in (untuned, model))
+        print(f"Tuning moved the Cα atoms by {apart(first, second):.2g} Å.")
 
     for setting in args.settings:
         command = [args.python, __file__, "--serve", folder, str(args.blocks), *setting.split(":")]
@@ -90,10 +109,10 @@ def compare(args: argparse.Namespace, folder: Path) -> None:
                 ours.append(time.perf_counter() - started)
                 print(file=jax.stdin, flush=True)
                 theirs.append(float(jax.stdout.readline()))
-        apart = np.sqrt(np.square(atoms - np.load(folder / "atoms.npy"))[:, 1].sum(-1).mean())
         print(
             f"JAX {setting} {min(theirs):.1f} s, foldspeed in {dtype} {min(ours):.1f} s: "
-            f"{min(theirs) / min(ours):.2f}×. Their Cα atoms are {apart:.2g} Å apart.",
+            f"{min(theirs) / min(ours):.2f}×. "
+            f"Their Cα atoms are {apart(atoms, np.load(folder / 'atoms.npy')):.2g} Å apart.",
             flush=True,
         )
 
@@ -107,6 +126,8 @@ def main() -> None:
     parser.add_argument("--settings", nargs="+", default=["fp32:4"], help="JAX's, as PRECISION:CHUNK. 0 is no chunks.")
     parser.add_argument("--residues", type=int, default=256)
     parser.add_argument("--blocks", type=int, default=48, help="fewer, to find JAX's best setting quickly")
+    parser.add_argument("--precision", default="auto", help="ours")
+    parser.add_argument("--tune", action="store_true", help="take a step of LoRA first, and give JAX the export")
     parser.add_argument("--repeats", type=int, default=1)
     with tempfile.TemporaryDirectory() as folder:
         return compare(parser.parse_args(), Path(folder))

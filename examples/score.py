@@ -1,4 +1,4 @@
-"""Hold a prediction against the experiment: lDDT-Cα, RMSD, and a picture of the two."""
+"""Hold a prediction against the experiment: lDDT-Cα, RMSD, TM-score, for a complex DockQ, and a picture."""
 
 import argparse
 from pathlib import Path
@@ -6,9 +6,14 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from foldspeed.config import FeatureConfig
 from foldspeed.data import read_structure
+from foldspeed.features import Evidence, complex_training_features, single_sequence
+from foldspeed.features.chains import joined
+from foldspeed.model.loss.copies import with_nearest_copies
 from foldspeed.protein.residues import ATOM_INDEX
-from foldspeed.protein.scores import lddt, rmsd, superpose
+from foldspeed.protein.scores import lddt, superpose
+from foldspeed.train.validation import SCORES, scores_of
 
 CA = ATOM_INDEX["CA"]
 
@@ -40,15 +45,20 @@ def main() -> None:
     parser.add_argument("experiment", type=Path)
     parser.add_argument("--picture", type=Path, help="a PNG file to write; needs foldspeed[plot]")
     args = parser.parse_args()
-    ours = read_structure(args.prediction)[0]
-    theirs = next((chain for chain in read_structure(args.experiment) if chain.sequence == ours.sequence), None)
-    if theirs is None:
-        parser.exit(1, f"No chain of {args.experiment} has the sequence of {args.prediction}.\n")
+    ours, experiment = read_structure(args.prediction), read_structure(args.experiment)
+    theirs = [x for x in experiment if x.sequence in {chain.sequence for chain in ours}]
+    if [x.sequence for x in theirs[: len(ours)]] != [x.sequence for x in ours]:
+        parser.exit(1, f"{args.experiment} does not have the sequences of {args.prediction}, in their order.\n")
 
-    (resolved,) = (ours.mask[:, CA] * theirs.mask[:, CA]).nonzero()
-    predicted, true = (torch.from_numpy(chain.positions[resolved, CA]).double() for chain in (ours, theirs))
-    mask = torch.ones(len(resolved))
-    result = f"lDDT-Cα {lddt(predicted, true, mask):.3f}, Cα RMSD {rmsd(predicted, true, mask):.2f} Å"
+    whole = FeatureConfig(crop=sum(len(x.sequence) for x in ours), templates=0)
+    batch = complex_training_features(theirs[: len(ours)], lambda x: Evidence(single_sequence(x)), whole, recycles=0)
+    atoms = torch.from_numpy(joined(ours).positions)
+    batch = with_nearest_copies(atoms, batch)
+    (resolved,) = batch["all_atom_mask"][:, CA].numpy().nonzero()
+    predicted, true, mask = atoms[resolved, CA], batch["all_atom_positions"][resolved, CA], torch.ones(len(resolved))
+    result = ", ".join(
+        f"{SCORES[name]} {x:.3f}{' Å' * (name == 'rmsd')}" for name, x in scores_of(atoms, batch).items()
+    )
     print(f"Against the experiment, over {len(resolved)} residues: {result}")
     if args.picture:
         laid, scores = superpose(predicted, true, mask).apply(predicted), lddt(predicted, true, mask, per_residue=True)
