@@ -221,6 +221,7 @@ def test_a_step_that_cannot_fit_is_refused_before_anything_is_saved(data, tmp_pa
     assert not list((tmp_path / "run").rglob("*.safetensors"))
 
 
+@pytest.mark.slow
 def test_float16_skips_overflows_and_resumes_with_its_scale(data, tmp_path, caplog):
     settings = {"preset": CONFIG, "precision": "fp16", "device": "cpu", "loss_scaling": {"initial_scale": 2**20}}
     with caplog.at_level(logging.INFO, "foldspeed"):
