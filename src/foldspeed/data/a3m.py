@@ -2,13 +2,11 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 import numpy as np
 
 from foldspeed.data import limits
 from foldspeed.data.fasta import JobChain, Record, as_query, split_records
-from foldspeed.data.folders import Kind, kind_of
 from foldspeed.data.stockholm import TOO_DEEP, is_stockholm, stockholm_records
 from foldspeed.data.text import AnyPath, read_text
 from foldspeed.errors import InputError
@@ -46,18 +44,19 @@ def a3m_chains(path: AnyPath) -> list[JobChain]:
 
 
 def _text(path: AnyPath) -> str:
-    rows = since_last = 0
+    rows, since_last, is_a3m = 0, 0, True
 
     def watch(block: bytes) -> None:
-        nonlocal rows, since_last
+        nonlocal rows, since_last, is_a3m
+        is_a3m = is_a3m and b"STOCKHOLM" not in block[:100].replace(b"\0", b"").upper()
         rows += block.count(b">") - block.count(b"->")  # The second is of descriptions, as in 3'->5'.
         since_last = 0 if b">" in block else since_last + len(block)
-        if rows > limits.MAX_ROWS:
+        if is_a3m and rows > limits.MAX_ROWS:
             raise InputError(path, TOO_DEEP)
-        if since_last > limits.MAX_RECORD_BYTES:
+        if is_a3m and since_last > limits.MAX_RECORD_BYTES:
             raise InputError(path, f"A row is far over the limit of {limits.MAX_RESIDUES:,} residues. Split it.")
 
-    return read_text(path, watch=None if kind_of(Path(path)) is Kind.STOCKHOLM else watch)
+    return read_text(path, watch=watch)
 
 
 def _chains(path: AnyPath, text: str) -> list[JobChain]:

@@ -45,7 +45,7 @@ def train(
     accept_changes: bool = False,
     **flags: Any,
 ) -> Path:
-    """Train on a folder of structures up to step `steps`, by default 1000, and return the path of the averaged weights.
+    """Train on a folder of structures up to step `steps`, at first 1000, and return the path of the averaged weights.
 
     The other arguments are named as the command's flags, such as `learning_rate`, `crop` and `lora_rank`. They go
     before `settings`, which has any keys of the TOML file, such as {"train.clip_norm": 1.0}; and those before `config`,
@@ -70,10 +70,8 @@ def train(
     given = steps_of(Path(out)) | (_of_file(Path(config), groups) if config else {})
     for layer in (settings or {}, {FLAGS[name]: x for name, x in flags.items() if x is not None}):
         own = _with_batch_size(located(dict(flattened(layer)), Path()), groups)
-        if own.get("train.schedule", given.get("train.schedule")) != given.get("train.schedule") is not None:
-            given = {
-                key: x for key, x in given.items() if not key.startswith("train.decay_")
-            }  # They were the old one's.
+        if own.get("train.schedule") not in (None, old := given.get("train.schedule")) and old:
+            given = {key: x for key, x in given.items() if not key.startswith("train.decay_")}  # The old schedule's.
         given |= own
     request = _request(given)
     run = request.plan(None, lambda _: Config()).run

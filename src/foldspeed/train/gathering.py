@@ -58,9 +58,8 @@ def gather(
     if wants_templates:
         used = {*selection.training}
         held_out = {x.digest for i, example in enumerate(found.examples) if i not in used for x in example.members}
-        _add_templates(
-            found, Candidates(index, found, own.max_template_hits, own.template_identity, held_out), searches, out
-        )
+        candidates = Candidates(index, found, own.max_template_hits, own.template_identity, held_out)
+        _add_templates(found, candidates, searches, out)
     return found, replace(selection, examples=found.examples)
 
 
@@ -112,9 +111,8 @@ def _add_templates(found: TrainingSet, candidates: Candidates, searches: _Search
 
     for example in found.examples:
         for x in example.members:
-            hits[x.sequence] = hits.get(x.sequence) or (
-                of_table(example.structure, x) if listed else searches.hits(x.sequence)
-            )
+            if not hits.get(x.sequence):
+                hits[x.sequence] = of_table(example.structure, x) if listed else searches.hits(x.sequence)
     candidates.find(settings.templates, hits, settings.max_template_date, out)
     found.examples = [candidates.given_to(x) for x in found.examples]
     counts = [len(x.templates) for example in found.examples for x in example.members]

@@ -73,33 +73,17 @@ def start(
         model = _model(plan, saved is not None, read, place)
         read.cache_clear()
 
-        listed = world.first(folder.listed) if saved and saved.steps else {}
-        uses = {name: line.get("use", "training") for name, line in listed.items()}
-        with index_of(data, workers) as index:
-            dataset, selection = gather(data, out, plan, index, uses)
-        del index, listed
-        plan = plan._replace(run=replace(plan.run, data=dataset.fingerprint))
-        for number, theirs in enumerate(everyone := world.gather((plan.run.data, plan, steps))):
-            if theirs[::2] != everyone[0][::2] or changes(theirs[1], everyone[0][1], strictly=True):
-                raise SettingError(f"Rank {number} has other data, weights or flags than rank 0. Give all the same.")
-        if saved and saved.plan.run.data != plan.run.data:
-            _check_changes(
-                saved, {"data": world.first(lambda: folder.change_of_data(selection.lines()))}, folder, accepts
-            )
-        _tell(dataset, selection, folder)
-
-        told = _described(model, plan, choice, dtype) + f" Ranks: {world.size}, with dap {dap} and ZeRO {zero}." * (
-            world.size > 1
-        )
+        plan, selection, notes = _data(data, out, plan, steps, saved, folder, workers, accepts)
+        told = _described(model, plan, choice, dtype)
+        told += f" Ranks: {world.size}, with dap {dap} and ZeRO {zero}." * (world.size > 1)
         spread = parallelize(model, dap, zero=zero, find_unused_parameters=False) if world.size > 1 else model
         trainer, run = Trainer(spread, dtype, plan.run.loss_scaling), plan.run
         if saved:
             folder.resume(saved, trainer)
-            was = saved.plan.run.precision, saved.plan.run.backend
-            before = " Until now it had precision {} and backend {}.".format(*was) * (
-                was != (run.precision, run.backend)
-            )
-            log.info(f"Resuming after step {trainer.steps}.{before}")
+            was = saved.plan.run
+            log.info(f"Resuming after step {trainer.steps}.")
+            if (was.precision, was.backend) != (run.precision, run.backend):
+                log.info(f"Until now it had precision {was.precision} and backend {was.backend}.")
         examples = [selection.examples[i] for i in selection.training]
         if trainer.steps < steps:
             world.each(lambda: _check_memory(trainer, examples, choice, dap, rank.neighbours))
@@ -107,7 +91,7 @@ def start(
             folder.clear()
         if world.any(not saved or plan != saved.plan)[0]:  # Each rank may have its own paths.
             folder.save(trainer, run)
-        world.first(lambda: folder.describe(plan, steps, selection.lines(), dataset.notes))
+        world.first(lambda: folder.describe(plan, steps, selection.lines(), notes))
         if trainer.steps > 0 or steps == 0:
             folder.save_weights(trainer)
         log.info(told)
@@ -116,13 +100,39 @@ def start(
 
         own_examples = (steps - trainer.steps) * run.batch_size * dap // world.size
         workers = usual_workers(place, own_examples, world.size) if workers is None else workers
-        order, held_out = (
-            Order(examples, run.seed, selection.weights),
-            [selection.examples[i] for i in selection.scored],
-        )
+        order = Order(examples, run.seed, selection.weights)
+        held_out = [selection.examples[i] for i in selection.scored]
         with nullcontext() if world.rank else closing(Records(folder, trainer.steps)) as records:
             Loop(trainer, run, order, held_out, folder, records, workers).until(steps, rank.report)
     return folder.weights
+
+
+def _data(
+    data: Path,
+    out: Path,
+    plan: Plan,
+    steps: int,
+    saved: Saved | None,
+    folder: RunFolder,
+    workers: int | None,
+    accepts: bool,
+) -> tuple[Plan, Selection, list[str]]:
+    """-> the plan with the digest of its data, which all ranks and the saved run share; the examples; the notes."""
+    world = folder.world
+    listed = world.first(folder.listed) if saved and saved.steps else {}
+    with index_of(data, workers) as index:
+        dataset, selection = gather(
+            data, out, plan, index, {name: x.get("use", "training") for name, x in listed.items()}
+        )
+    plan = plan._replace(run=replace(plan.run, data=dataset.fingerprint))
+    for number, theirs in enumerate(everyone := world.gather((plan.run.data, plan, steps))):
+        if theirs[::2] != everyone[0][::2] or changes(theirs[1], everyone[0][1], strictly=True):
+            raise SettingError(f"Rank {number} has other data, weights or flags than rank 0. Give all the same.")
+    if saved and saved.plan.run.data != plan.run.data:
+        change = world.first(lambda: folder.change_of_data(selection.lines()))
+        _check_changes(saved, {"data": change}, folder, accepts)
+    _tell(dataset, selection, folder)
+    return plan, selection, dataset.notes
 
 
 def _check_changes(saved: Saved | None, differences: dict[str, str], folder: RunFolder, accepts: bool) -> None:
