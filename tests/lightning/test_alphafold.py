@@ -53,7 +53,7 @@ def same_as_the_command(folder, plan, each, package="lightning.pytorch"):
 def reference(folder, config):
     randomise(fs.AlphaFold(config)).save(folder / "start.safetensors")
     settings = {"steps": STEPS, "batch_size": 2, "precision": "fp32", "device": "cpu"}
-    fs.train(DEMO, folder / "one", weights=folder / "start.safetensors", **settings)
+    fs.train(DEMO, folder / "one", weights=folder / "start.safetensors", preset=config, **settings)  # Its own recipe.
 
 
 @pytest.mark.slow

@@ -64,7 +64,7 @@ def test_the_interpreter_is_not_let_near_bfloat16():
 def test_without_triton_auto_takes_tiled_and_the_name_raises(monkeypatch):
     monkeypatch.setitem(sys.modules, "triton", None)
     assert "extra `triton`" in str(choose("auto", TRITON_DEVICE)) and choose("auto", "mps").backend == "tiled"
-    with pytest.raises(fs.BackendError, match=r"foldspeed\[triton\]"):
+    with pytest.raises(fs.BackendError, match="extra `triton`"):
         choose("triton", TRITON_DEVICE)
 
 

@@ -93,7 +93,7 @@ def hits_by_query(table: str) -> dict[str, list[str]]:
 
 def _rows(table: str) -> Iterator[tuple[str, str]]:
     rows = (cells for line in table.splitlines() if len(cells := line.split()) >= 12)
-    return ((cells[0], cells[1]) for cells in rows if re.fullmatch(r"\w{1,50}_\w+", cells[1], re.ASCII))
+    return ((cells[0], cells[1]) for cells in rows if re.fullmatch(r"\w{1,50}_\w{1,20}", cells[1], re.ASCII))
 
 
 def file_of_hit(folder: Path, hit: str) -> tuple[Path, str]:
