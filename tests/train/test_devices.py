@@ -18,7 +18,9 @@ import torch
 
 import foldspeed as fs
 from foldspeed.nn.base import randomise
-from tests.support.models import ASSETS, TEMPLATES, small_config
+from foldspeed.train import Trainer
+from tests.support.models import ASSETS, TEMPLATES, example, small_config
+from tests.support.ranks import on_ranks
 
 STEPS, SETTINGS = 12, {"batch_size": 2, "precision": "fp32", "device": "cpu"}
 PLANS = [{"devices": 2}, {"dap": 2}, {"devices": 2, "zero": 3}, {"devices": 4, "dap": 2, "zero": 3}]
@@ -212,3 +214,16 @@ def test_prediction(data, start, tmp_path):
     (one,), (many,) = (fs.predict(data / "d.a3m", tmp_path / str(n), start, dap=n, **settings) for n in (1, 2))
     assert many.structure_path.is_file() and many.ptm == pytest.approx(one.ptm, rel=1e-4)
     torch.testing.assert_close((many.chain.positions, many.pae), (one.chain.positions, one.pae), rtol=0, atol=2e-3)
+
+
+def spoilt_on_rank_1():
+    trainer = Trainer(fs.parallelize(randomise(fs.AlphaFold(small_config())), find_unused_parameters=False))
+    batch, before = example(small_config(), (), 0), {name: x.clone() for name, x in trainer.state().items()}
+    trainer.step([batch | {"chi_angles": batch["chi_angles"] * (torch.nan if trainer.place[0] else 1)}], 2)
+    assert [[name for name, x in terms.items() if x != x] for terms in trainer.terms] == [[], ["loss", "chi"]]
+    assert all(torch.equal(x, before[name]) for name, x in trainer.state().items())
+
+
+@pytest.mark.slow
+def test_all_ranks_skip_a_step_that_one_spoils_and_know_the_example_and_the_term():
+    on_ranks(2, spoilt_on_rank_1)
