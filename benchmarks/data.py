@@ -63,8 +63,8 @@ def read(folder: Path) -> None:
 
     before, started = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
     with index_of(folder) as index:
-        found = gather(folder, folder / "out", Plan(Config(), Run()), index)[1]
-    lines = [json.dumps(x) for x in found.lines()]
+        dataset, found = gather(folder, folder / "out", Plan(Config(), Run()), index)
+    lines, _ = [json.dumps(x) for x in found.lines()], dataset.fingerprint
     seconds, grown = time.perf_counter() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
     print(f"{len(lines):,} chains, {len({*found.clusters}):,} clusters, {seconds:.1f} s, {grown / 1e3:.0f} MB")
 
@@ -75,6 +75,25 @@ def indexing(work: Path, counts: list[int], copies: int) -> None:
         for turn in ("first", "again"):
             print(f"{count:,} files, {turn}: ", end="", flush=True)
             subprocess.run([sys.executable, __file__, "--read", folder], check=True)
+
+
+def starting(work: Path, count: int) -> None:
+    """A later start on so many files of one chain. They are links to 2,000, whose entries in the index are copied."""
+    from foldspeed.data import read_training_set
+    from foldspeed.data.index import index_of, stamp_of
+
+    make_files(folder := work / "links", 4000, "d1cih__.pdb.gz", 5)
+    read_training_set(folder)
+    with index_of(folder) as index:
+        for path in sorted(folder.glob("*.pdb")):
+            names = [str(path), *(f"{path.with_suffix('')}_{number}.pdb" for number in range(1, count // 2000))]
+            for name in names[1:]:
+                os.link(path, name)
+            index.files |= dict.fromkeys(names, [stamp_of((str(path),)), *index.files[str(path)][1:]])  # noqa: RUF024
+        index.used, index.has_changed = set(index.files), True
+    for turn in ("clustering", "again"):
+        print(f"{count:,} links, {turn}: ", end="", flush=True)
+        subprocess.run([sys.executable, __file__, "--read", folder], check=True)
 
 
 def waiting(work: Path, preset: str, steps: int, crop: int | None, workers: list[int]) -> None:
@@ -96,6 +115,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--files", type=int, nargs="*", default=[2500, 5000, 10_000, 20_000])
     parser.add_argument("--copies", type=int, default=1, help="chains in each structure, up to 20")
+    parser.add_argument("--links", type=int, default=200_000, help="files for the time of a later start, or 0")
     parser.add_argument("--workers", type=int, nargs="*", default=[0, 1])
     parser.add_argument("--preset", default="tiny", help="the default has the shortest steps, and so waits the most")
     parser.add_argument("--steps", type=int, default=60)
@@ -104,6 +124,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as work:
         os.environ["FOLDSPEED_CACHE"] = work
         indexing(Path(work), args.files, args.copies)
+        if args.links:
+            starting(Path(work), args.links)
         return waiting(Path(work), args.preset, args.steps, args.crop, args.workers) if args.workers else None
 
 

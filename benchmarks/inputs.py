@@ -23,15 +23,31 @@ def repeated(start: bytes, part: bytes, megabytes: int) -> Iterable[bytes]:
     return [start, *[part * (10**6 // len(part))] * megabytes]
 
 
+def stockholm(rows: int, length: int) -> Iterable[bytes]:
+    yield b"# STOCKHOLM 1.0\n"
+    yield from (b"s%d %s\n" % (number, b"M" * length) for number in range(rows))
+    yield b"//\n"
+
+
+def chain(residues: int) -> Iterable[bytes]:
+    """Numbers go round, as in a simulation's files."""
+    line = b"ATOM      1  CA  GLY A%4d    %8.3f   0.000   0.000  1.00  0.00\n"
+    return (line % (number % 9999 + 1, number % 2 * 3.8) for number in range(residues))
+
+
 CASES = {
     "20000-rows.a3m": lambda: records(20_000, 300),
     "200000-rows.a3m": lambda: records(200_000, 300),
     "1000-jobs.fasta": lambda: records(1000, 300),
     "10000-jobs.fasta": lambda: records(10_000, 300),
     "too-large.pdb.gz": lambda: repeated(b"", b"REMARK\n", 2000),
+    "too-long.pdb.gz": lambda: chain(5_000_000),
     "too-deep.a3m.gz": lambda: repeated(b"", b">\nMKT\n", 500),
     "too-long.a3m.gz": lambda: repeated(b">a\n", b"MKT\n", 500),
-    "too-long.fasta.gz": lambda: repeated(b">a\n", b"M" * 59 + b"\n", 60),
+    "too-wide.a3m.gz": lambda: repeated(b"", b">a\n" + b"M" * 20_000 + b"\n", 500),
+    "too-deep.sto.gz": lambda: stockholm(10_000_000, 30),
+    "too-wide.sto.gz": lambda: stockholm(20_000, 20_000),
+    "too-long.fasta.gz": lambda: repeated(b">a\n", b"MKT\n", 60),
     "too-many.fasta.gz": lambda: repeated(b"", b">\nM\n", 60),
     "too-many.csv.gz": lambda: repeated(b"id,sequence\n", b"a,M\n", 60),
     "too-many-chains.fasta.gz": lambda: repeated(b">a\n", b"M:", 60),

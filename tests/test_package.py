@@ -30,6 +30,10 @@ def test_the_model_and_bench_need_only_torch_and_numpy():
     )
 
 
+def test_prediction_starts_without_torchs_compiler():
+    assert "torch._dynamo" not in imported_by("import foldspeed as fs\nfs.predict")
+
+
 def test_public_names_are_there_whatever_was_imported_first():
     import foldspeed.predict.jobs
     import foldspeed.train.loop  # noqa: F401

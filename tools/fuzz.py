@@ -6,12 +6,15 @@ The file at fault stays in the folder that is printed, also after a crash.
 import argparse
 import faulthandler
 import gzip
+import io
 import itertools
 import random
 import shutil
+import signal
 import tempfile
 import time
 import warnings
+import zipfile
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -26,7 +29,7 @@ from foldspeed.errors import FoldspeedError, InputError, raise_problems
 
 ASSETS = Path(__file__).parents[1] / "tests/assets"
 WEIGHTS = ("safetensors", "npz", "pt")
-_SECONDS_FOR_A_FILE = 30
+_SECONDS_FOR_A_FILE = 10  # Of the processor's time, which a busy machine does not stretch.
 _PDB = """\
 EXPDTA    THEORETICAL MODEL
 SEQRES   1 A    4  GLY MSE LYS SER
@@ -95,6 +98,14 @@ def damaged(clean: bytes, rng: random.Random, span: int) -> bytes:
     return whole[: rng.randint(0, len(whole))] if rng.random() < 0.05 else whole
 
 
+def damaged_within(archive: bytes, rng: random.Random) -> bytes:
+    """A zip file with right checksums, so that the damage reaches the reader of its first member."""
+    with zipfile.ZipFile(io.BytesIO(archive)) as old, zipfile.ZipFile(packed := io.BytesIO(), "w") as new:
+        for number, name in enumerate(old.namelist()):
+            new.writestr(name, old.read(name) if number else damaged(old.read(name), rng, 2**30))
+    return packed.getvalue()
+
+
 def read(kind: str, path: Path) -> None:
     if kind in WEIGHTS:
         from foldspeed import AlphaFold
@@ -120,7 +131,8 @@ def outcomes(kind: str, folder: Path, seed: int = 0) -> Iterator[str]:
     rng, clean = random.Random(seed), sample(kind, path := folder / f"case.{kind}")
     span = 8 + int.from_bytes(clean[:8], "little") if kind == "safetensors" else 2**30  # Only its header is parsed.
     for number in itertools.count():
-        path.write_bytes(damaged(clean, rng, span) if number else clean)
+        is_within = clean.startswith(b"PK") and number % 2
+        path.write_bytes(damaged_within(clean, rng) if is_within else damaged(clean, rng, span) if number else clean)
         try:
             read(kind, path)
         except FoldspeedError:
@@ -138,11 +150,13 @@ def main() -> None:
     print(f"In {folder}", flush=True)
     warnings.simplefilter("ignore")
     faulthandler.enable()
+    faulthandler.register(signal.SIGPROF, chain=True)  # It shows where a hang is, and ends the process.
     for kind in args.kinds:
         counts, end = Counter[str](), time.process_time() + args.seconds
         for outcome in itertools.takewhile(lambda _: time.process_time() < end, outcomes(kind, folder, args.seed)):  # noqa: B023
-            faulthandler.dump_traceback_later(_SECONDS_FOR_A_FILE, exit=True)
+            signal.setitimer(signal.ITIMER_PROF, _SECONDS_FOR_A_FILE)
             counts[outcome] += 1
+        signal.setitimer(signal.ITIMER_PROF, 0)
         print(f"{kind}: {counts['read']:,} read, {counts['refused']:,} refused, and no fault.", flush=True)
     shutil.rmtree(folder)
 

@@ -10,6 +10,8 @@ from typing import Any, Literal, get_args, get_origin
 
 from foldspeed.errors import SettingError
 
+LEAST_PLDDT = 50.0  # A predicted residue below it teaches nothing, unless `dataset.least_plddt` says otherwise.
+
 
 @dataclass(frozen=True)
 class PairConfig:

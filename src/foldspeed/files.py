@@ -12,9 +12,11 @@ from pathlib import Path
 
 from foldspeed.errors import InputError
 
+AnyPath = str | os.PathLike[str]
+
 
 @contextmanager
-def atomic(path: str | os.PathLike[str]) -> Iterator[Path]:
+def atomic(path: AnyPath) -> Iterator[Path]:
     """Give a temporary path beside `path`. What is written there replaces `path` if the block ends without error."""
     path = Path(path)
     # In a folder of its own, since some writers make temporary files too, and a crash would leave those about.
@@ -33,7 +35,7 @@ def atomic(path: str | os.PathLike[str]) -> Iterator[Path]:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def write_text(path: str | os.PathLike[str], text: str) -> None:
+def write_text(path: AnyPath, text: str) -> None:
     """Write UTF-8 text atomically."""
     with atomic(path) as partial:
         partial.write_text(text, encoding="utf-8", newline="\n")
@@ -87,7 +89,7 @@ def locked(path: Path, waiting: str = "") -> Iterator[None]:
 
 
 @contextmanager
-def output_folder(path: str | os.PathLike[str]) -> Iterator[Path]:
+def output_folder(path: AnyPath) -> Iterator[Path]:
     """Make the folder, prove that it can be written, and keep other runs out of it until the block ends.
 
     If the block fails before anything is written, a folder that was made for it is removed.

@@ -3,6 +3,7 @@ import gzip
 import pytest
 
 from foldspeed.data import read_jobs
+from foldspeed.data.a3m import a3m_chains
 from foldspeed.protein.residues import decode
 from tests.support.models import CYTOCHROME
 
@@ -222,3 +223,14 @@ def test_a_folder_of_structures_gives_jobs_and_a_break_is_noted(write, tmp_path)
     found = read_jobs(tmp_path)
     assert [(x.name, x.residues) for x in found.jobs] == [("broken", 104), ("whole", 108)]
     assert ["broken.pdb: chain A is broken" in note for note in found.notes] == [True]
+
+
+def test_a_folder_that_many_rows_name_is_read_once(write, monkeypatch):
+    sequences, read = ["MKTAYIAK", "GSHMLE", "AAWWCC"], []
+    for number, x in enumerate(sequences):
+        write(f"msas/{number}.a3m", f">q\n{x}\n" * (number + 2))
+    table = write("x.csv", "id,sequence,a3mpath\n" + "".join(f"{x},{x},msas\n" for x in [*sequences, "MKT"]))
+    monkeypatch.setattr("foldspeed.data.library.a3m_chains", lambda path: read.append(path) or a3m_chains(path))
+    found = read_jobs(table)
+    assert [job.chains[0].depth for job in found.jobs] == [2, 3, 4] and len(read) == 3
+    assert [x.line for x in found.problems] == [5]

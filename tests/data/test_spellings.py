@@ -48,6 +48,11 @@ def test_it_reads_as_the_clean_file(write, kind, way):
         ("x.a3m", ">a\nMKT\n" * 6, "MAX_ROWS"),
         ("x.sto", "# STOCKHOLM 1.0\n" + "".join(f"{x} MKT\n" for x in "abcdef") + "//\n", "MAX_ROWS"),
         ("x.a3m", ">a\nMKT\n>b\nMKT" + "a" * 2**21, "MAX_RECORD_BYTES"),
+        (
+            "x.pdb",
+            "".join(f"ATOM      1  CA  GLY A{x:4}    {3.8 * x:8.3f}   0.000   0.000\n" for x in range(6)),
+            "MAX_RESIDUES",
+        ),
     ],
     ids=lambda x: x[:16],
 )

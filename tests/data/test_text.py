@@ -1,9 +1,11 @@
 import gzip
+from unittest import mock
 
 import pytest
+from hypothesis import given, strategies
 
 from foldspeed.data import limits
-from foldspeed.data.text import read_text
+from foldspeed.data.text import lines_of, read_text
 from foldspeed.errors import InputError
 
 TEXT = ">protéine 1\nMKTAYIAK\n"
@@ -53,3 +55,9 @@ def test_the_limit_is_on_the_unpacked_size(write, monkeypatch):
     assert len(read_text(write("fits.gz", gzip.compress(b"A" * 1000)))) == 1000
     with pytest.raises(InputError, match="over the limit of 1,000 bytes"):
         read_text(write("bomb.gz", gzip.compress(b"A" * 1001)))
+
+
+@given(strategies.text("a\n"), strategies.integers(1, 9))
+def test_lines_come_as_from_split(content, block):
+    with mock.patch("foldspeed.data.text._BLOCK", block):
+        assert list(lines_of(content)) == content.split("\n")

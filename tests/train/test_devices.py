@@ -227,3 +227,15 @@ def spoilt_on_rank_1():
 @pytest.mark.slow
 def test_all_ranks_skip_a_step_that_one_spoils_and_know_the_example_and_the_term():
     on_ranks(2, spoilt_on_rank_1)
+
+
+@pytest.mark.slow
+def test_ranks_that_find_the_weights_at_different_paths_resume_together(data, start, expected, tmp_path):
+    fs.train(data, tmp_path / "out", weights=start, steps=1, **SETTINGS)
+    job = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "GLOO_SOCKET_IFNAME": "lo"}
+    command = "-m", "foldspeed", "train", data, tmp_path / "out", "--steps", 2, "--device", "cpu", "--weights"
+    paths = {"0": start, "1": shutil.copy(start, tmp_path / "elsewhere.safetensors")}
+    with ExitStack() as stack:
+        tasks = [stack.enter_context(running(*command, path, **job, RANK=rank)) for rank, path in paths.items()]
+        assert [each.wait(200) for each in tasks] == [0, 0]
+    assert losses(tmp_path / "out") == expected(2)

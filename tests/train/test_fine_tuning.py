@@ -207,3 +207,10 @@ def test_several_devices_tune_and_validate_as_one_does(data, start, tmp_path, pl
         assert ours == pytest.approx(theirs, rel=1e-3)
     ours, theirs, first = (torch.cat([x.flatten() for x in load_file(path).values()]) for path in (several, one, start))
     assert (ours - theirs).norm() < 0.05 * (theirs - first).norm()
+
+
+@pytest.mark.parametrize("number", ["9" * 5000, "0x" + "f" * 5000], ids=["decimal", "hexadecimal"])
+def test_a_number_too_long_to_print_is_refused_with_its_file(data, tmp_path, number):
+    (path := tmp_path / "my.toml").write_text(f"steps = {number}\n")
+    with pytest.raises(fs.InputError, match=r"my\.toml: This is not TOML"):
+        fs.train(data, tmp_path / "out", config=path)

@@ -1,4 +1,5 @@
 import gzip
+import os
 import shutil
 from dataclasses import replace
 
@@ -126,3 +127,16 @@ def test_one_batch_may_mix_lengths_and_numbers_of_templates(data, tmp_path, capl
     )
     for told in ("with templates: 1 of 3", "do train the confidence heads: ", "train no confidence head (NMR"):
         assert told in caplog.text
+
+
+def test_a_folder_of_templates_that_cannot_be_read_is_named(data, tmp_path, monkeypatch, caplog):
+    def scandir(path, real=os.scandir):
+        if str(path).endswith("locked"):
+            raise PermissionError(13, "Permission denied")
+        return real(path)
+
+    (tmp_path / "known/locked").mkdir(parents=True)
+    shutil.copy(TEMPLATES[1], tmp_path / "known")
+    monkeypatch.setattr(os, "scandir", scandir)
+    fs.train(data, tmp_path / "run", preset=CONFIG, steps=0, templates=[tmp_path / "known"])
+    assert "locked: The folder cannot be read: Permission denied" in caplog.text

@@ -4,16 +4,19 @@ import argparse
 import importlib
 import os
 import re
+import zipfile
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
+import torch.utils.serialization
 from torch.testing import assert_close
 
 import foldspeed as fs
 from foldspeed.nn.base import randomise
 from foldspeed.weights import deepmind, openfold
+from foldspeed.weights.unpickling import read_pickled
 from tests.assets.oracle import seeded_params
 
 
@@ -84,3 +87,27 @@ def test_against_openfolds_own_import_of_deepminds_weights(tmp_path):
     assert_close(*(fs.AlphaFold.from_file(x).state_dict() for x in (tmp_path / "a.ckpt", path)), rtol=0, atol=0)
     exported = torch.load(fs.convert(path, tmp_path / "ours.pt"), weights_only=True)
     assert_close(exported, dict(model.state_dict()), rtol=0, atol=0)
+
+
+def test_a_damaged_tensor_is_refused_and_a_file_with_no_checksums_is_read(tmp_path):
+    torch.save({"a": (x := torch.arange(9.0))}, path := tmp_path / "x.pt")
+    path.write_bytes(path.read_bytes().replace(x.numpy().tobytes(), (x + 1).numpy().tobytes()))
+    with pytest.raises(fs.InputError, match="damaged"):
+        read_pickled(path)
+    with torch.utils.serialization.config.patch({"save.compute_crc32": False}):
+        torch.save({"a": x}, path)
+    assert_close(read_pickled(path), {"a": x})
+
+
+@pytest.mark.parametrize("pickled", [b"\x80\x02}r\xff\xff\xff\x7f.", b"\x80\x05\x96" + bytes(4) + b"\x09\0\0\0."])
+def test_a_small_pickle_cannot_ask_for_gigabytes(pickled, tmp_path, monkeypatch):
+    with zipfile.ZipFile(path := tmp_path / "x.pt", "w") as archive:
+        archive.writestr("x/data.pkl", pickled)
+    monkeypatch.setattr(torch, "load", lambda *_, **__: pytest.fail("It was unpickled."))
+    with pytest.raises(fs.InputError, match="damaged"):
+        read_pickled(path)
+
+
+def test_a_tensor_that_repeats_one_value_is_no_weight(tmp_path):
+    torch.save({"a": torch.zeros(1).expand(10**6, 10**6)}, path := tmp_path / "x.pt")
+    assert not isinstance(read_pickled(path)["a"], torch.Tensor)

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Self
 
 import typer
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table
 
 from foldspeed.errors import FoldspeedError, SettingError, is_out_of_memory
@@ -70,6 +69,8 @@ class Bar:
     """A progress bar on a terminal. In a log file it is a line every now and then."""
 
     def __init__(self, title: str) -> None:
+        from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
         columns = TextColumn(title), BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}")
         self._title, self._last_line = title, time.monotonic()
         self._progress = Progress(

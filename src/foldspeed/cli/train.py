@@ -1,5 +1,6 @@
 """`foldspeed train`."""
 
+import functools
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -90,7 +91,7 @@ def train(
     """Train or fine-tune a model. Run it again on the same OUT to resume."""
     given = dict(locals())
     spare_page_faults()
-    from foldspeed.train.command import last_step
+    from foldspeed.train.toml import steps_of
 
     with display.reporting(), display.Bar("Training") as bar:
         given["devices"], is_first = under_launcher(devices)
@@ -99,8 +100,8 @@ def train(
         given |= {"settings": _pairs(settings, "--set"), "loss_weights": _pairs(loss_weights, "--loss-weight")}
         given |= {x: given[x] or None for x in ("keep_unaligned", "skip_unreadable", "search_templates", "templates")}
         given |= {x: given[x] or None for x in ("freeze", "unfreeze", "lora_targets")}
-        total = last_step(out, steps, given["settings"], config)
-        path = foldspeed.train(**given, on_step=lambda x: bar.show(x["step"], total, f"loss {x['loss']:.3f}"))
+        last = functools.cache(lambda: steps_of(out).get("steps", 0))  # It is written before the first step.
+        path = foldspeed.train(**given, on_step=lambda x: bar.show(x["step"], last(), f"loss {x['loss']:.3f}"))
     if is_first:
         best = path.with_name("best.safetensors")
         display.say(f"The weights are in {path}" + f", and the best by validation in {best}" * best.exists())

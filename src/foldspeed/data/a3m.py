@@ -5,11 +5,12 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from foldspeed.data import limits
 from foldspeed.data.fasta import JobChain, Record, as_query, split_records
-from foldspeed.data.stockholm import TOO_DEEP, is_stockholm, stockholm_records
-from foldspeed.data.text import AnyPath, read_text
+from foldspeed.data.gauge import AlignmentGauge, check_depth
+from foldspeed.data.stockholm import is_stockholm, stockholm_records
+from foldspeed.data.text import read_text
 from foldspeed.errors import InputError
+from foldspeed.files import AnyPath
 from foldspeed.protein.records import Alignment
 from foldspeed.protein.residues import GAP, decode, encode
 
@@ -44,24 +45,13 @@ def a3m_chains(path: AnyPath) -> list[JobChain]:
 
 
 def _text(path: AnyPath) -> str:
-    rows, since_last, is_a3m = 0, 0, True
-
-    def watch(block: bytes) -> None:
-        nonlocal rows, since_last, is_a3m
-        is_a3m = is_a3m and b"STOCKHOLM" not in block[:100].replace(b"\0", b"").upper()
-        rows += block.count(b">") - block.count(b"->")  # The second is of descriptions, as in 3'->5'.
-        since_last = 0 if b">" in block else since_last + len(block)
-        if is_a3m and rows > limits.MAX_ROWS:
-            raise InputError(path, TOO_DEEP)
-        if is_a3m and since_last > limits.MAX_RECORD_BYTES:
-            raise InputError(path, f"A row is far over the limit of {limits.MAX_RESIDUES:,} residues. Split it.")
-
-    return read_text(path, watch=watch)
+    return read_text(path, watch=AlignmentGauge(path).add)
 
 
 def _chains(path: AnyPath, text: str) -> list[JobChain]:
-    records = stockholm_records(path, text) if is_stockholm(text) else split_records(path, text)
-    records = [record for record in records if not _ANNOTATION.match(record.header)]
+    found = stockholm_records(path, text) if is_stockholm(text) else split_records(path, text)
+    records = [record for record in found if not _ANNOTATION.match(record.header)]
+    check_depth(path, len(records))
     if not records:
         raise InputError(path, "The file holds only annotation. Add the query and its hits.")
     records[0].refuse(path, _NOT_IN_A_QUERY)

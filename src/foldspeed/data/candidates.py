@@ -3,6 +3,7 @@
 import functools
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -13,26 +14,24 @@ from foldspeed.data.index import ChainEntry, Index
 from foldspeed.data.matching import places_on
 from foldspeed.data.similarity import Words, are_nearly_one, identity
 from foldspeed.data.templates import is_too_late, template_files
-from foldspeed.data.text import AnyPath
+from foldspeed.files import AnyPath
 
 _RELATED = 0.1  # Identity. The score of the alignment decides again when a template is read.
 _SHORT, _SHARED_WORDS = 50, 0.1  # Two longer chains with fewer of their words in common are not one protein.
 _Offered = tuple[str, ChainEntry]
 
 
+@dataclass
 class Candidates:
     """A template is less identical than `most_identity`, and its digest is not among the `barred`."""
 
-    def __init__(
-        self, index: Index, remarks: Remarks, most: int, most_identity: float, barred: Collection[str]
-    ) -> None:
-        self.index, self.remarks, self.most, self.most_identity, self.barred = (
-            index,
-            remarks,
-            most,
-            most_identity,
-            barred,
-        )
+    index: Index
+    remarks: Remarks
+    most: int
+    most_identity: float
+    barred: Collection[str]
+
+    def __post_init__(self) -> None:
         self._by_query: dict[str, list[list[str]]] = {}
         self._real = functools.cache(os.path.realpath)
 
@@ -44,13 +43,13 @@ class Candidates:
         without: Path,
     ) -> None:
         """For each query in `hits`: among the chains that a search found for it, and among the `own` files."""
-        passed_over = Remarks(notes=self.remarks.notes)
-        named = dict(template_files(own, Remarks(), without))
+        passed_over, of_folders = Remarks(notes=self.remarks.notes), Remarks()
+        named = dict(template_files(own, of_folders, without))
         chains = dict(
             self.index.structures(dict.fromkeys([*named, *(x for y in hits.values() for x, _ in y)]), passed_over)
         )
         chains = {path: [x for x in some if x.digest not in self.barred] for path, some in chains.items()}
-        for problem in passed_over.problems:
+        for problem in (*of_folders.problems, *passed_over.problems):
             if named.get(Path(problem.file)):
                 raise problem
             self.remarks.notes.append(f"{problem} It was passed over as a template.")

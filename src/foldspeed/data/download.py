@@ -12,9 +12,8 @@ import urllib.request
 from collections.abc import Callable
 from pathlib import Path
 
-from foldspeed.data.text import AnyPath
 from foldspeed.errors import FoldspeedError, SettingError
-from foldspeed.files import atomic, cache_folder, locked, write_text
+from foldspeed.files import AnyPath, atomic, cache_folder, locked, write_text
 
 log = logging.getLogger(__name__)
 

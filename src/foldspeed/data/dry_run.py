@@ -11,8 +11,8 @@ from foldspeed.data.jobs import Jobs, collect_jobs, read_jobs
 from foldspeed.data.library import ALIGNMENTS, sources
 from foldspeed.data.names import distinct_names, safe_name
 from foldspeed.data.structure import NoProtein
-from foldspeed.data.text import AnyPath
 from foldspeed.data.training import Matching, Structures, TrainingSet, Verdict, nothing_matches
+from foldspeed.files import AnyPath
 
 
 class ProteinSummary(NamedTuple):
@@ -43,7 +43,7 @@ class Survey(Remarks):
         verdicts = [{"file": x.structure, "chain": x.id, "used": x.is_used, "reason": x.reason} for x in self.chains]
         return {
             "jobs": [{"name": name, "chains": [x._asdict() for x in chains]} for name, chains in self.jobs],
-            "structures": [{"name": stem_of(Path(path)), "chains": described(x)} for path, x in self.structures],
+            "structures": [{"name": stem_of(path), "chains": described(x)} for path, x in self.structures],
             "problems": [
                 {"file": x.file, "message": f"line {x.line}: {x.message}" if x.line else x.message}
                 for x in self.problems
@@ -55,7 +55,7 @@ def survey(input: AnyPath, alignments: AnyPath | None = None, single_sequence: b
     """Read a file or a folder. A folder with a structure anywhere in it is read as `train` reads it."""
     path, found = Path(input), TrainingSet()
     kinds = [Kind.FASTA, *ALIGNMENTS, Kind.STRUCTURE]
-    files = find_files(path, kinds, found, recursive=True) if is_folder(path) else [path]
+    files = find_files(path, kinds, found, recursive=True) if is_folder(path) else [str(path)]
     if not any(kind_of(x) is Kind.STRUCTURE for x in files):
         jobs = read_jobs(path, alignments)
         return Survey(_summaries(jobs), notes=jobs.notes, problems=jobs.problems)
@@ -80,9 +80,7 @@ def survey(input: AnyPath, alignments: AnyPath | None = None, single_sequence: b
     return Survey(listed, found.structures, found.chains, notes=found.notes, problems=found.problems)
 
 
-def _with_sequences(
-    folder: Path, files: Sequence[Path], alignments: AnyPath | None, found: Remarks
-) -> list[JobSummary]:
+def _with_sequences(folder: Path, files: Sequence[str], alignments: AnyPath | None, found: Remarks) -> list[JobSummary]:
     collect_jobs(sources(x for x in files if kind_of(x) is not Kind.STRUCTURE), alignments, jobs := Jobs())
     found.problems = list({str(x): x for x in (*jobs.problems, *found.problems)}.values())
     found.notes += [
@@ -95,7 +93,7 @@ def _with_sequences(
 
 def _of_alignments(found: TrainingSet) -> list[JobSummary]:
     """From the index, since the alignments of a large set would not fit in memory."""
-    names = distinct_names([safe_name(Path(x[0]).name if x[1:] else stem_of(Path(x[0]))) for x, _ in found.alignments])
+    names = distinct_names([safe_name(Path(x[0]).name if x[1:] else stem_of(x[0])) for x, _ in found.alignments])
     proteins = ([ProteinSummary(x.query, x.copies, x.depth) for x in entries] for _, entries in found.alignments)
     return list(map(JobSummary, names, proteins))
 

@@ -4,6 +4,7 @@ import functools
 import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from operator import itemgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -12,7 +13,7 @@ import numpy as np
 from foldspeed.config import Config
 from foldspeed.data.fasta import JobChain
 from foldspeed.data.folders import Remarks
-from foldspeed.data.library import chains_of
+from foldspeed.data.library import Source, chains_of
 from foldspeed.data.matching import lay, places_on, trace_of
 from foldspeed.data.structure import read_structure
 from foldspeed.data.templates import read_templates
@@ -30,7 +31,7 @@ _DRAWS = 102  # A stream of random numbers apart from the others of a seed.
 class Offer(NamedTuple):
     """An alignment of one protein."""
 
-    source: tuple[str, ...]  # Its file; or OpenFold's folder, and the files in that.
+    source: Source
     query: str
     depth: int
     digest: str
@@ -64,10 +65,10 @@ class Example(NamedTuple):
     @property
     def content(self) -> str:
         """Changes with what the files hold, but not with where they are."""
-        return " ".join(
-            " ".join([x.digest, x.alignment.digest if x.alignment else "", *(y for *_, y in x.templates)])
-            for x in self.members
-        )
+        digests: list[str] = []
+        for x in self.members:
+            digests += x.digest, x.alignment.digest if x.alignment else "", *map(itemgetter(2), x.templates)
+        return " ".join(digests)
 
     def truth(self) -> list[Chain]:
         """The chains on their queries' columns. Do not change their arrays."""
@@ -129,11 +130,10 @@ def confident(chain: Chain, least: float) -> Chain:
 def _aligned(offer: Offer) -> JobChain:
     from foldspeed.features import unique_rows
 
-    source, *files = map(Path, offer.source)
-    for chain in chains_of(source, files or [source], Remarks()):
+    for chain in chains_of(offer.source, Remarks()):
         if chain.alignment and alignment_digest(chain) == offer.digest:
             return replace(chain, alignment=unique_rows(chain.alignment))
-    raise InputError(source, _CHANGED)
+    raise InputError(offer.source[0], _CHANGED)
 
 
 def chain_digest(chain: Chain) -> str:

@@ -1,17 +1,20 @@
 """The records of a FASTA file, which an A3M file shares, and the chains that a record asks for."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from foldspeed.data import limits
-from foldspeed.data.text import AnyPath
 from foldspeed.errors import InputError
+from foldspeed.files import AnyPath
 from foldspeed.protein.records import Alignment
 from foldspeed.protein.residues import decode, encode
 
 _NOT_IN_A_JOB = re.compile(r"[^A-Za-z:*\s]")
+_HEADER, _COMMENT = re.compile(r">(.*)"), re.compile(r"^[^\S\n]*[#;].*", re.MULTILINE)
+_SPACES = {code: None for code in range(0x3001) if chr(code).isspace()}
 _CURES = {
     "0123456789": "Remove the position numbers from the sequence.",
     "-.": "Remove the gaps from the query.",
@@ -41,42 +44,46 @@ class JobChain:
 class Record(NamedTuple):
     header: str
     line: int  # The header's.
-    lines: list[str]  # All that follow it, with comments blanked, so that a place can be counted.
+    body: str  # All that follows its line, with comments blanked, so that a place can be counted.
 
     def letters(self) -> str:
-        return "".join("".join(self.lines).split())
+        # Splitting is the faster, but takes fifty bytes for each piece.
+        return "".join(self.body.split()) if len(self.body) < 2**20 else self.body.translate(_SPACES)
 
     def refuse(self, path: AnyPath, forbidden: re.Pattern[str]) -> None:
         """Raise at the first forbidden character, if there is one."""
-        for number, line in enumerate(self.lines, self.line + 1):
-            if found := forbidden.search(line):
-                character = found.group()
-                cure = next((cure for group, cure in _CURES.items() if character in group), "Remove or replace it.")
-                raise InputError(path, f"{character!r} is not an amino acid. {cure}", number)
+        if found := forbidden.search(self.body):
+            cure = next((cure for group, cure in _CURES.items() if found[0] in group), "Remove or replace it.")
+            line = self.line + 1 + self.body.count("\n", 0, found.start())
+            raise InputError(path, f"{found[0]!r} is not an amino acid. {cure}", line)
 
 
-def split_records(path: AnyPath, text: str) -> list[Record]:
+def split_records(path: AnyPath, text: str) -> Iterator[Record]:
     """At least one record. Lines that begin with '#' or ';' are comments."""
-    records: list[Record] = []
-    for number, line in enumerate(text.split("\n"), 1):
-        line = line.strip()
-        if line.startswith(">"):
-            records.append(Record(line[1:].strip(), number, []))
-        elif records:
-            records[-1].lines.append("" if line.startswith(("#", ";")) else line)
-        elif line and not line.startswith(("#", ";")):
-            cure = "Put a line such as '>name' above each sequence, and '#' before a title."
-            raise InputError(
-                path, f"{line[:30].strip()!r} comes before any header, so this is not FASTA or A3M. {cure}", number
-            )
-    if not records:
+    headers = (x for x in _HEADER.finditer(text) if not text[text.rfind("\n", 0, x.start()) + 1 : x.start()].strip())
+    header = next(headers, None)
+    above = _uncommented(text[: header.start()] if header else text)
+    if found := re.search(r"\S.{0,29}", above):
+        cure = "Put a line such as '>name' above each sequence, and '#' before a title."
+        message = f"{found[0].strip()!r} comes before any header, so this is not FASTA or A3M. {cure}"
+        raise InputError(path, message, 1 + above.count("\n", 0, found.start()))
+    if not header:
         raise InputError(path, "The file holds only comments. Add a line such as '>name', and a sequence below it.")
-    return records
+    line = 1 + above.count("\n")
+    while header:
+        after = next(headers, None)
+        body = text[header.end() + 1 : after.start() if after else None]
+        yield Record(header[1].strip(), line, _uncommented(body))
+        header, line = after, line + 1 + body.count("\n")
+
+
+def _uncommented(text: str) -> str:
+    return _COMMENT.sub("", text) if "#" in text or ";" in text else text
 
 
 def record_sequences(path: AnyPath, record: Record) -> list[str]:
     """The chains of a FASTA record, in which ':' separates chains."""
-    if (count := 1 + sum(line.count(":") for line in record.lines)) > limits.MAX_CHAINS:
+    if (count := 1 + record.body.count(":")) > limits.MAX_CHAINS:
         raise InputError(path, too_many_chains(repr(record.header[:60]), count), record.line)
     record.refuse(path, _NOT_IN_A_JOB)
     parts = [part.rstrip("*") for part in record.letters().split(":")]

@@ -4,9 +4,11 @@ import os
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from enum import Enum
+from operator import attrgetter
 from pathlib import Path
 
 from foldspeed.errors import InputError
+from foldspeed.files import AnyPath
 
 
 class Kind(Enum):
@@ -29,7 +31,6 @@ _KINDS = {suffix: kind for kind in Kind for suffix in kind.value}
 
 
 def kind_of(path: Path | str) -> Kind | None:
-    """Of a path, or of a file's name."""
     return _KINDS.get(_parts(path)[1].lower())
 
 
@@ -39,12 +40,14 @@ def stem_of(path: Path | str) -> str:
 
 
 def _parts(path: Path | str) -> tuple[str, str]:
-    name = path if isinstance(path, str) else path.name
-    stem, dot, suffix = (name[:-3] if name[1:].lower().endswith(".gz") else name).rpartition(".")
+    name = path.rpartition(os.sep)[2] if isinstance(path, str) else path.name
+    stem, dot, suffix = name.rpartition(".")
+    if stem and suffix.lower() == "gz":
+        stem, dot, suffix = stem.rpartition(".")
     return (stem, dot + suffix) if stem else (dot + suffix, "")
 
 
-def is_folder(path: Path) -> bool:
+def is_folder(path: Path | str) -> bool:
     """False also where the path cannot be examined, so that reading it as a file says why."""
     return os.path.isdir(path)  # noqa: PTH112
 
@@ -55,25 +58,27 @@ def find_files(
     remarks: Remarks,
     *,
     recursive: bool = False,
-    also: Callable[[Path], bool] | None = None,
-    without: str | os.PathLike[str] | None = None,
-) -> list[Path]:
+    also: Callable[[str], bool] | None = None,
+    without: AnyPath | None = None,
+) -> list[str]:
     """The files of these kinds, in an order that depends only on their names. All else is remarked on.
 
     `also` picks files from the folders within it, when those are not read whole. `without` is one to keep out of.
+    The paths are text, since making a Path of each takes longer than all else that a start does with a known file.
     """
     extensions = ", ".join(extension for kind in kinds for extension in kind.value)
     visited, shunned = {folder.resolve()}, without and Path(without).resolve()
 
-    def walk(parent: Path) -> Iterator[Path]:
+    def walk(parent: Path) -> Iterator[str]:
         try:
-            entries = sorted(os.scandir(parent), key=lambda entry: entry.name)
+            entries = sorted(os.scandir(parent), key=attrgetter("name"))
         except OSError as error:
             message = f"The folder cannot be read: {error.strerror}. Check its path and permissions."
             remarks.problems.append(InputError(parent, message))
             return
+        start = str(parent / "_")[:-1]
         for entry in entries:
-            path = parent / entry.name
+            path = start + entry.name
             if entry.name.startswith("."):  # Such as the ._x.pdb that macOS leaves beside x.pdb.
                 remarks.notes.append(f"{path}: skipped, as it is hidden.")
             elif not (is_folder(path) if entry.is_symlink() else entry.is_dir()):
@@ -81,14 +86,14 @@ def find_files(
                     yield path
                 else:
                     remarks.notes.append(f"{path}: skipped, as it does not end in one of {extensions}.")
-            elif also and (picked := sorted(x for x in path.glob("[!.]*") if also(x))):
+            elif also and (picked := sorted(filter(also, map(str, Path(path).glob("[!.]*"))))):
                 yield from picked
             elif not recursive:
                 remarks.notes.append(f"{path}: skipped, as folders within the folder are not read.")
-            elif path.resolve() in visited:
+            elif (real := Path(path).resolve()) in visited:
                 remarks.notes.append(f"{path}: skipped, as it is a folder already read under another name.")
-            elif path.resolve() != shunned:
-                visited.add(path.resolve())
-                yield from walk(path)
+            elif real != shunned:
+                visited.add(real)
+                yield from walk(Path(path))
 
     return list(walk(folder))

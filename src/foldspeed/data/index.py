@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 import foldspeed
 from foldspeed.data.examples import alignment_digest, chain_digest
 from foldspeed.data.folders import Kind, Remarks, kind_of
-from foldspeed.data.library import chains_of
+from foldspeed.data.library import Source, chains_of
 from foldspeed.data.matching import CA, trace_of
 from foldspeed.data.structure import NoProtein, read_structure
 from foldspeed.errors import InputError
@@ -27,7 +27,6 @@ VERSION = 1
 FEWEST_KEPT = 32  # Files. Fewer are read here, and every time.
 _AT_ONCE, _MOST_WORKERS, _SECONDS_BETWEEN_LINES = 16, 32, 20
 _T = TypeVar("_T")
-_Source = tuple[str, ...]  # A file; or a folder of OpenFold's, and its files.
 
 
 class ChainEntry(NamedTuple):
@@ -57,16 +56,13 @@ class Index:
         self.derived: dict[str, list[Any]] = kept["derived"] if kept else {}
         self.workers, self.used, self.has_changed = workers, set[str](), False
 
-    def structures(self, paths: Iterable[Path], remarks: Remarks) -> Iterator[tuple[str, list[ChainEntry]]]:
+    def structures(self, paths: Iterable[Path | str], remarks: Remarks) -> Iterator[tuple[str, list[ChainEntry]]]:
         """Of the files that can be read. One with atoms but no protein has no chains."""
         for (path,), rows in self._read([(str(path),) for path in paths], remarks):
             yield path, list(map(ChainEntry._make, rows))
 
-    def alignments(
-        self, sources: Mapping[Path, Sequence[Path]], remarks: Remarks
-    ) -> Iterator[tuple[_Source, list[AlignmentEntry]]]:
-        given = [(str(x),) if files[0] is x else (str(x), *map(str, files)) for x, files in sources.items()]
-        for source, rows in self._read(given, remarks):
+    def alignments(self, sources: Sequence[Source], remarks: Remarks) -> Iterator[tuple[Source, list[AlignmentEntry]]]:
+        for source, rows in self._read(sources, remarks):
             yield source, list(map(AlignmentEntry._make, rows))
 
     def remembered(self, name: str, inputs: Iterable[str], work: Callable[[], _T]) -> _T:
@@ -76,9 +72,9 @@ class Index:
             self.derived[name], self.has_changed = [key, work()], True
         return self.derived[name][1]
 
-    def _read(self, sources: Sequence[_Source], remarks: Remarks) -> Iterator[tuple[_Source, list[Any]]]:
-        here = os.getcwd()  # noqa: PTH109
-        keys, stamps = [os.path.join(here, x[0]) for x in sources], list(map(_stamp, sources))  # noqa: PTH118
+    def _read(self, sources: Sequence[Source], remarks: Remarks) -> Iterator[tuple[Source, list[Any]]]:
+        here, is_absolute = str(Path.cwd() / "_")[:-1], os.path.isabs
+        keys, stamps = [x[0] if is_absolute(x[0]) else here + x[0] for x in sources], list(map(stamp_of, sources))
         new = [i for i, key in enumerate(keys) if not stamps[i] or self.files.get(key, [""])[0] != stamps[i]]
         self.used.update(keys)
         for i, summary in zip(new, self._summaries([sources[i] for i in new]), strict=True):
@@ -92,7 +88,7 @@ class Index:
                 remarks.notes += entry[1]
                 yield source, entry[2:]
 
-    def _summaries(self, sources: Sequence[_Source]) -> Iterator[list[Any] | InputError]:
+    def _summaries(self, sources: Sequence[Source]) -> Iterator[list[Any] | InputError]:
         parts = [sources[start : start + _AT_ONCE] for start in range(0, len(sources), _AT_ONCE)]
         count = min(min(cores(), _MOST_WORKERS) if self.workers is None else self.workers, len(sources) // FEWEST_KEPT)
         told = time.monotonic()
@@ -135,21 +131,20 @@ def _keep(index: Index, path: Path) -> None:
             log.warning(f"The index cannot be kept in {path.parent} ({error.strerror}), and will be made again. {cure}")
 
 
-def _stamp(source: _Source) -> str:
+def stamp_of(source: Source) -> str:
+    """It changes when a file does. It is empty if one cannot be examined."""
     try:
-        return " ".join(f"{x.st_size}:{x.st_mtime_ns}:{x.st_ctime_ns}" for x in map(os.stat, source))
+        return " ".join([f"{x.st_size}:{x.st_mtime_ns}:{x.st_ctime_ns}" for x in map(os.stat, source)])
     except OSError:
         return ""
 
 
-def _summarise(sources: Sequence[_Source]) -> list[list[Any] | InputError]:
+def _summarise(sources: Sequence[Source]) -> list[list[Any] | InputError]:
     found: list[list[Any] | InputError] = []
     for source in sources:
-        path, *files = map(Path, source)
+        is_structure = len(source) == 1 and kind_of(source[0]) is Kind.STRUCTURE
         try:
-            found.append(
-                _of_structure(path) if not files and kind_of(path) is Kind.STRUCTURE else _of_alignment(path, files)
-            )
+            found.append(_of_structure(source[0]) if is_structure else _of_alignment(source))
         except NoProtein:
             found.append([[]])
         except InputError as problem:
@@ -157,7 +152,7 @@ def _summarise(sources: Sequence[_Source]) -> list[list[Any] | InputError]:
     return found
 
 
-def _of_structure(path: Path) -> list[Any]:
+def _of_structure(path: str) -> list[Any]:
     entries = []
     for x in read_structure(path):
         resolved, best = int(x.mask[:, CA].sum()), None if x.plddt is None else float(x.plddt.max())
@@ -165,6 +160,6 @@ def _of_structure(path: Path) -> list[Any]:
     return [[], *entries]
 
 
-def _of_alignment(source: Path, files: Sequence[Path]) -> list[Any]:
-    chains = chains_of(source, files or [source], remarks := Remarks())
+def _of_alignment(source: Source) -> list[Any]:
+    chains = chains_of(source, remarks := Remarks())
     return [remarks.notes, *(AlignmentEntry(x.sequence, x.copies, x.depth, alignment_digest(x)) for x in chains)]

@@ -1,23 +1,24 @@
 """What `predict` is asked to fold: jobs from sequences, tables and alignments."""
 
 import re
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache
 from pathlib import Path
 
 from foldspeed.data import limits
 from foldspeed.data.fasta import JobChain, Record, record_sequences, split_records, too_many_chains
 from foldspeed.data.folders import Kind, Remarks, find_files, is_folder, kind_of, stem_of
-from foldspeed.data.library import ALIGNMENTS, Library, chains_of, is_of_openfold, make_up, sources
+from foldspeed.data.library import ALIGNMENTS, Library, Source, chains_of, is_of_openfold, make_up, sources
 from foldspeed.data.matching import breaks_in, trace_of
 from foldspeed.data.names import distinct_names, safe_name
 from foldspeed.data.structure import read_structure
-from foldspeed.data.tables import Row, table_rows
-from foldspeed.data.text import AnyPath, read_text
+from foldspeed.data.tables import SUMMARY, SUMMARY_COLUMNS, table_rows
+from foldspeed.data.text import read_text
 from foldspeed.errors import InputError
+from foldspeed.files import AnyPath
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,31 +54,29 @@ def read_jobs(input: AnyPath, alignments: AnyPath | None = None, may_search: boo
     the input folder. If `alignments` lacks it, that is a problem unless the caller `may_search`.
     """
     found, path = Jobs(), Path(input)
-    files = [path]
-    if is_folder(path):
-        files = _files_of(path, found)
-    if not files and not found.problems:
+    given = sources(_files_of(path, found)) if is_folder(path) else [(str(path),)]
+    if not given and not found.problems:
         message = "The folder holds no FASTA, CSV, A3M, Stockholm or structure file. Name the folder that does."
         found.problems.append(InputError(path, message))
-    collect_jobs(sources(files) if is_folder(path) else {path: files}, alignments, found, may_search, is_folder(path))
+    collect_jobs(given, alignments, found, may_search, is_folder(path))
     return found
 
 
-def _files_of(folder: Path, remarks: Remarks) -> list[Path]:
+def _files_of(folder: Path, remarks: Remarks) -> list[str]:
     """Beside sequences, structures are more likely templates or results than jobs."""
     kinds = [Kind.FASTA, Kind.TABLE, *ALIGNMENTS]
     if not find_files(folder, kinds, Remarks(), also=is_of_openfold):
         kinds.append(Kind.STRUCTURE)
     files = find_files(folder, kinds, remarks, also=is_of_openfold)
     with suppress(InputError):
-        if (summary := folder / "summary.csv") in files and read_text(summary).startswith("job,rank,"):
+        if (summary := str(folder / SUMMARY)) in files and read_text(summary).startswith(",".join(SUMMARY_COLUMNS)):
             files.remove(summary)
             remarks.notes.append(f"{summary}: skipped, as it holds results.")
     return files
 
 
 def collect_jobs(
-    given: dict[Path, list[Path]],
+    given: Sequence[Source],
     alignments: AnyPath | None,
     found: Jobs,
     may_search: bool = False,
@@ -85,10 +84,10 @@ def collect_jobs(
 ) -> None:
     """Add the jobs of these sources to `found`. With `by_stem`, a FASTA file's only record takes the file's name."""
     jobs = []
-    for source, files in given.items():
-        own = _jobs_of(source, files, found)
-        is_alone = by_stem and len(own) == 1 and kind_of(source) is Kind.FASTA
-        jobs += [replace(own[0], name=safe_name(stem_of(source)))] if is_alone else own
+    for source in given:
+        own = _jobs_of(source, found)
+        is_alone = by_stem and len(own) == 1 and kind_of(source[-1]) is Kind.FASTA
+        jobs += [replace(own[0], name=safe_name(stem_of(source[0])))] if is_alone else own
     library = Library({x.sequence for job in jobs for x in job.chains if x.alignment is None}, found)
     for job in jobs:
         if job.line is None and job.chains[0].alignment:
@@ -120,37 +119,29 @@ def collect_jobs(
         (found.refused if fault else found.jobs).append(replace(job, name=name))
 
 
-def _jobs_of(source: Path, files: Sequence[Path], remarks: Remarks) -> list[Job]:
-    jobs = []
-    try:
-        for make in _makers(source, files, remarks):
-            try:
-                jobs.append(make())
-            except InputError as problem:
-                remarks.problems.append(problem)
-    except InputError as problem:
-        remarks.problems.append(problem)
+def _jobs_of(source: Source, remarks: Remarks) -> list[Job]:
+    """One bad record does not hide the others."""
+    path, kind, jobs = Path(source[0]), kind_of(source[-1]), []
+    with _noting(remarks):
+        if kind in ALIGNMENTS:
+            jobs.append(_alignment_job(source, remarks))
+        elif kind is Kind.STRUCTURE:
+            jobs.append(_structure_job(path, remarks))
+        elif kind is Kind.TABLE:
+            jobs += _table_jobs(path, remarks)
+        else:
+            for record in split_records(path, _list_of_jobs(path, ">")):
+                with _noting(remarks):
+                    jobs.append(_record_job(path, record, record.line, remarks))
     return jobs
 
 
-def _makers(source: Path, files: Sequence[Path], remarks: Remarks) -> Iterator[Callable[[], Job]]:
-    """One bad record does not hide the others."""
-    kind = kind_of(files[0])
-    if kind in ALIGNMENTS:
-        chains = chains_of(source, files, remarks)
-        order = tuple(i for i, chain in enumerate(chains) for _ in range(min(chain.copies, limits.MAX_CHAINS + 1)))
-        name = stem_of(source) if [source] == files else source.absolute().name
-        yield partial(Job, safe_name(name), source, tuple(chains), order)
-    elif kind is Kind.STRUCTURE:
-        yield partial(_structure_job, source, remarks)
-    elif kind is Kind.TABLE:
-        if not (rows := list(table_rows(source, _list_of_jobs(source, "\n")))):
-            raise InputError(source, "The table has a header but no row. Add a job.")
-        yield from (partial(_row_job, source, row, remarks) for row in rows)
-    else:
-        yield from (
-            partial(_record_job, source, x, x.line, remarks) for x in split_records(source, _list_of_jobs(source, ">"))
-        )
+@contextmanager
+def _noting(remarks: Remarks) -> Iterator[None]:
+    try:
+        yield
+    except InputError as problem:
+        remarks.problems.append(problem)
 
 
 def _list_of_jobs(path: Path, sign: str) -> str:
@@ -164,6 +155,12 @@ def _job(name: str, source: Path, sequences: Sequence[str], line: int | None) ->
     copies = Counter(sequences)
     chains, numbers = tuple(JobChain(*x) for x in copies.items()), {x: i for i, x in enumerate(copies)}
     return Job(safe_name(name or stem_of(source)), source, chains, tuple(numbers[x] for x in sequences), line)
+
+
+def _alignment_job(source: Source, remarks: Remarks) -> Job:
+    path, chains = Path(source[0]), chains_of(source, remarks)
+    order = tuple(i for i, chain in enumerate(chains) for _ in range(min(chain.copies, limits.MAX_CHAINS + 1)))
+    return Job(safe_name(path.absolute().name if source[1:] else stem_of(path)), path, tuple(chains), order)
 
 
 def _structure_job(source: Path, remarks: Remarks) -> Job:
@@ -186,14 +183,29 @@ def _record_job(source: Path, record: Record, line: int, remarks: Remarks) -> Jo
     return job
 
 
-def _row_job(source: Path, row: Row, remarks: Remarks) -> Job:
-    job = replace(_record_job(source, row.record, row.record.line + 1, remarks), templates=row.templates)
-    if row.alignment is None:
-        return job
-    library = Library({chain.sequence for chain in job.chains}, remarks)
-    library.read(row.alignment)
+def _table_jobs(source: Path, remarks: Remarks) -> Iterator[Job]:
+    if not (rows := list(table_rows(source, _list_of_jobs(source, "\n")))):
+        raise InputError(source, "The table has a header but no row. Add a job.")
+    jobs, wanted = [], defaultdict[Path | None, set[str]](set)
+    for row in rows:
+        with _noting(remarks):
+            job = replace(_record_job(source, row.record, row.record.line + 1, remarks), templates=row.templates)
+            jobs.append((job, row.alignment))
+            wanted[row.alignment].update(chain.sequence for chain in job.chains)
+
+    @cache  # Many rows may name one file or folder.
+    def library_of(place: Path) -> Library:
+        (library := Library(wanted[place], remarks)).read(place)
+        return library
+
+    for job, place in jobs:
+        with _noting(remarks):
+            yield job if place is None else _with_alignments(job, library_of(place), place)
+
+
+def _with_alignments(job: Job, library: Library, place: Path) -> Job:
     job = replace(job, chains=library.complete(job.place, job.chains))
     if bare := [chain.sequence for chain in job.chains if chain.alignment is None]:
-        message = f"{row.alignment} does not have each chain of {job.name} as a query.{library.nearest(bare[0])}"
-        raise InputError(source, f"{message} Correct the sequence or a3mpath.", job.line)
+        message = f"{place} does not have each chain of {job.name} as a query.{library.nearest(bare[0])}"
+        raise InputError(job.source, f"{message} Correct the sequence or a3mpath.", job.line)
     return job

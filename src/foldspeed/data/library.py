@@ -1,5 +1,6 @@
 """The alignments on offer to jobs that bring none, found by their query's sequence."""
 
+import os
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
@@ -16,25 +17,39 @@ ALIGNMENTS = (Kind.A3M, Kind.STOCKHOLM)
 _OF_OPENFOLD = re.compile(r"\w+_hits|hmm_output", re.IGNORECASE)
 
 
-def is_of_openfold(path: Path) -> bool:
+def is_of_openfold(path: Path | str) -> bool:
     """OpenFold keeps one protein's hits in each database as files of one folder."""
     return bool(_OF_OPENFOLD.fullmatch(stem_of(path))) and kind_of(path) in ALIGNMENTS
 
 
-def sources(files: Iterable[Path]) -> dict[Path, list[Path]]:
+Source = tuple[str, ...]
+"""A file; or a folder of OpenFold's, and then its files."""
+
+
+def sources(files: Iterable[str]) -> list[Source]:
     """Each file by itself, but OpenFold's together under their folder."""
-    found = defaultdict(list)
+    found: dict[str, Source] = {}
     for path in files:
-        found[path.parent if is_of_openfold(path) else path].append(path)
-    return found
+        if is_of_openfold(path):
+            folder = os.path.dirname(path) or os.curdir  # noqa: PTH120
+            found[folder] = *found.get(folder, [folder]), path
+        else:
+            found[path] = (path,)
+    return list(found.values())
 
 
-def chains_of(source: Path, files: Sequence[Path], remarks: Remarks) -> list[JobChain]:
-    if [source] == files:
-        return a3m_chains(source)
+def sources_in(place: Path, remarks: Remarks) -> list[Source]:
+    """The alignments in a folder and those within it, or that one file."""
+    return sources(find_files(place, ALIGNMENTS, remarks, recursive=True)) if is_folder(place) else [(str(place),)]
+
+
+def chains_of(source: Source, remarks: Remarks) -> list[JobChain]:
+    place, *files = map(Path, source)
+    if not files:
+        return a3m_chains(place)
     remarks.notes += [f"{x}: skipped, as it holds hits for templates." for x in files if stem_of(x) == "hmm_output"]
     if not (found := {x: read_alignment(x) for x in files if stem_of(x) != "hmm_output"}):
-        raise InputError(source, "The folder holds no alignment. Add one, such as uniref90_hits.sto.")
+        raise InputError(place, "The folder holds no alignment. Add one, such as uniref90_hits.sto.")
     (first, sequence), *others = ((path, query_of(x)) for path, x in found.items())
     for path, query in others:
         if query != sequence:
@@ -64,11 +79,10 @@ class Library:
         self.used: dict[Path, set[frozenset[tuple[str, int]]]] = defaultdict(set)  # By jobs of what make-up.
 
     def read(self, place: Path) -> None:
-        files = find_files(place, ALIGNMENTS, self._remarks, recursive=True) if is_folder(place) else [place]
-        for source, own in (sources(files) if is_folder(place) else {place: files}).items():
+        for source in sources_in(place, self._remarks):
             try:
-                if source.resolve() not in self._offered:
-                    self.offer(source, chains_of(source, own, self._remarks))
+                if (path := Path(source[0])).resolve() not in self._offered:
+                    self.offer(path, chains_of(source, self._remarks))
             except InputError as problem:
                 if str(problem) not in map(str, self._remarks.problems):  # It may be among the inputs too.
                     self._remarks.problems.append(problem)

@@ -5,16 +5,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from foldspeed.config import Config
+from foldspeed.config import LEAST_PLDDT, Config
 from foldspeed.data.a3m import query_of, read_alignment
 from foldspeed.data.examples import confident
 from foldspeed.data.index import Index
 from foldspeed.data.matching import CA, QueryIndex, difference, lay_same_protein
 from foldspeed.data.structure import read_structure
 from foldspeed.data.templates import read_templates
-from foldspeed.data.text import AnyPath
-from foldspeed.data.training import LEAST_PLDDT, Matching, TrainingSet, nothing_matches
+from foldspeed.data.training import Matching, TrainingSet, nothing_matches
 from foldspeed.errors import InputError, SettingError, raise_problems
+from foldspeed.files import AnyPath
 from foldspeed.protein.records import Chain
 
 if TYPE_CHECKING:

@@ -4,8 +4,8 @@ import re
 
 import gemmi
 
-from foldspeed.data.text import AnyPath
 from foldspeed.errors import InputError
+from foldspeed.files import AnyPath
 
 _SIGN = re.compile(r"^[ \t]*(data_|loop_)", re.MULTILINE | re.IGNORECASE)
 _PLACE = re.compile(r"\w+:(\d+)\S*\s+(.*)", re.DOTALL)  # As in gemmi's "string:12:0(345): parse error".

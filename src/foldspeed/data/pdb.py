@@ -2,17 +2,22 @@
 
 import re
 import string
+from collections import Counter
 from collections.abc import Iterator
 
 import gemmi
 
-from foldspeed.data.text import AnyPath
+from foldspeed.data import limits
+from foldspeed.data.text import lines_of
 from foldspeed.errors import InputError
+from foldspeed.files import AnyPath
+from foldspeed.protein.residues import THREE_LETTERS
 
 _ATOM = re.compile(r"ATOM(?![A-Z])|HETATM", re.IGNORECASE)
 _LIKE_AN_ATOM = re.compile(r"[A-Z]{3} .[ \d-]{3}\d.   (?:[ \d-]{4}\.\d{3}){3}")
 _OTHER_RECORDS = ("TITLE ", "EXPDTA", "REMARK   2", "REMARK   3", "SEQRES", "MODRES", "TER")
 _WATERS = {"HOH", "DOD", "WAT", "SOL", "TIP"}
+_AMINO_ACIDS = set(THREE_LETTERS.values())
 _NUMBER = re.compile(r" *-?\d+ *|[A-Z][0-9A-Z]{3}")  # Past 9999, hybrid-36.
 _COORDINATE = re.compile(r" *[-+]?\d*\.\d+")
 _FIELDS = (
@@ -29,7 +34,8 @@ _WIDTH = 72  # Old files keep a name and a line number where the element and the
 def parse_pdb(path: AnyPath, text: str) -> gemmi.Structure:
     """The first model, with a letter for each chain that has none."""
     lines = _name_blank_chains(list(_first_model(path, text)))
-    structure = gemmi.read_pdb_string("\n".join(lines), max_line_length=_WIDTH)
+    # Without its end, a last line that stops after the coordinates is too short for gemmi.
+    structure = gemmi.read_pdb_string("\n".join(lines) + "\n", max_line_length=_WIDTH)
     remarks = " ".join(line for line in lines if line.startswith(("TITLE ", "REMARK   2")))
     if "_exptl.method" not in structure.info:
         if re.search("FOLD.* PREDICTION", remarks):
@@ -41,9 +47,9 @@ def parse_pdb(path: AnyPath, text: str) -> gemmi.Structure:
 
 def _first_model(path: AnyPath, text: str) -> Iterator[str]:
     """The lines that matter, in capitals but for the chain's id."""
-    first_atom, ended = None, False
-    for number, line in enumerate(text.encode("ascii", "replace").decode().split("\n"), 1):
-        line = line.strip()
+    first_atom, ended, residue, residues = None, False, "", Counter[str]()
+    for number, line in enumerate(lines_of(text), 1):
+        line = line.encode("ascii", "replace").decode().strip()
         capitals = line.upper()
         if _ATOM.match(line):
             if capitals[17:20] in _WATERS:  # Simulations number more of them than the columns hold.
@@ -54,6 +60,12 @@ def _first_model(path: AnyPath, text: str) -> Iterator[str]:
                 raise InputError(path, "Atoms follow the END line. Remove that line, or split the file there.", number)
             _check_atom(path, capitals, number)
             first_atom = first_atom or line[12:27]
+            # A blank id may stand for many chains. Those are counted once they are told apart.
+            if capitals[17:20] in _AMINO_ACIDS and line[20] == " " != line[21] and line[21:27] != residue:
+                residue, residues[line[21]] = line[21:27], residues[line[21]] + 1
+                if residues[line[21]] > limits.MAX_RESIDUES:
+                    message = f"Chain {line[21]} is over the limit of {limits.MAX_RESIDUES:,} residues. Split it."
+                    raise InputError(path, message, number)
             # CHARMM's residue names run on into the column where gemmi would read half a chain id.
             start = capitals[:20] + (line[20] if line[21] != " " else " ")
             yield start + line[21] + capitals[22:]

@@ -4,12 +4,11 @@ import re
 
 import numpy as np
 
-from foldspeed.data import limits
 from foldspeed.data.fasta import Record
-from foldspeed.data.text import AnyPath
+from foldspeed.data.text import lines_of
 from foldspeed.errors import InputError
+from foldspeed.files import AnyPath
 
-TOO_DEEP = f"The alignment is over the limit of {limits.MAX_ROWS:,} rows. Thin it, with hhfilter for one."
 _GAPS = np.frombuffer(b"-._~", np.uint8)
 
 
@@ -21,7 +20,7 @@ def stockholm_records(path: AnyPath, text: str) -> list[Record]:
     """The rows as A3M has them: a column in which the query has a gap is an insertion."""
     blocks: dict[str, tuple[int, list[str]]] = {}
     descriptions, is_ended = dict[str, str](), False
-    for number, line in enumerate(text.split("\n"), 1):
+    for number, line in enumerate(lines_of(text), 1):
         if not (fields := line.split(None, 3)):
             continue
         if is_ended:
@@ -36,8 +35,6 @@ def stockholm_records(path: AnyPath, text: str) -> list[Record]:
                     path, "This is not a name and its aligned letters. Correct or remove the line.", number
                 )
             blocks.setdefault(fields[0], (number, []))[1].append(fields[1])
-            if len(blocks) > limits.MAX_ROWS:
-                raise InputError(path, TOO_DEEP, number)
     if not blocks or not is_ended:
         raise InputError(path, "The alignment has no rows, or no closing '//'. Check that the file is whole.")
 
@@ -51,5 +48,5 @@ def stockholm_records(path: AnyPath, text: str) -> list[Record]:
             raise InputError(path, f"{message} Check that the file is whole.", number)
         letters = np.where(is_gap, ord("-"), row | is_insertion * np.uint8(32))[~(is_gap & is_insertion)]
         header = f"{name} {descriptions.get(name, '')}".strip()
-        records.append(Record(header, number, [letters.astype(np.uint8).tobytes().decode()]))
+        records.append(Record(header, number, letters.astype(np.uint8).tobytes().decode()))
     return records

@@ -15,8 +15,9 @@ from foldspeed.data.matching import BONDED, lay
 from foldspeed.data.mmcif import is_mmcif, parse_mmcif
 from foldspeed.data.pairwise import FORBIDDEN, align, identity_scores
 from foldspeed.data.pdb import parse_pdb
-from foldspeed.data.text import AnyPath, read_text
+from foldspeed.data.text import read_text
 from foldspeed.errors import InputError
+from foldspeed.files import AnyPath
 from foldspeed.protein.records import Chain
 from foldspeed.protein.residues import ATOM_INDEX, ATOMS, RESIDUE_ATOMS, THREE_LETTERS
 

@@ -10,6 +10,21 @@ from typing import NamedTuple
 from foldspeed.data.fasta import Record
 from foldspeed.errors import InputError
 
+SUMMARY = "summary.csv"  # What `predict` writes, and must not take for jobs.
+SUMMARY_COLUMNS = (
+    "job",
+    "rank",
+    "model",
+    "score",
+    "plddt",
+    "ptm",
+    "iptm",
+    "ipsae",
+    "chains",
+    "residues",
+    "recycles",
+    "file",
+)
 _SEPARATORS = ",\t;|"
 _LINES_OF_TITLE = 20
 
@@ -36,7 +51,7 @@ def table_rows(path: Path, text: str) -> Iterator[Row]:
                 )
             given = dict(zip(names, cells, strict=False))
             if any(cells) and not (cells[0].startswith("#") and not given.get("sequence")):
-                record = Record(given.get("id", ""), number - 1, [given.get("sequence", "")])
+                record = Record(given.get("id", ""), number - 1, given.get("sequence", "").replace("\n", " "))
                 yield Row(record, *(_beside(path, given.get(name)) for name in ("a3mpath", "templatepath")))
     except csv.Error as error:
         raise InputError(

@@ -16,8 +16,9 @@ from foldspeed.data.folders import Kind, Remarks, find_files, is_folder, stem_of
 from foldspeed.data.matching import CA, lay
 from foldspeed.data.pairwise import align, blosum62
 from foldspeed.data.structure import read_structure
-from foldspeed.data.text import AnyPath, read_text
+from foldspeed.data.text import read_text
 from foldspeed.errors import InputError
+from foldspeed.files import AnyPath
 from foldspeed.protein.records import Chain
 from foldspeed.protein.residues import encode
 
@@ -155,7 +156,7 @@ def template_files(
         if not is_folder(given):
             yield given, True
         elif files := find_files(given, [Kind.STRUCTURE], remarks, recursive=True, without=without):
-            yield from ((path, False) for path in files)
+            yield from ((Path(path), False) for path in files)
         else:
             raise InputError(given, "The folder holds no PDB or mmCIF file to use as a template. Check the path.")
 

@@ -4,14 +4,12 @@ import codecs
 import gzip
 import re
 import zlib
-from collections.abc import Callable
-from os import PathLike
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from foldspeed.data import limits
 from foldspeed.errors import InputError
-
-AnyPath = str | PathLike[str]
+from foldspeed.files import AnyPath
 
 _MARKS = (  # UTF-32's mark begins as UTF-16's does, so it comes first.
     ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
@@ -29,7 +27,7 @@ _REPLACEMENTS = {
 }
 _CONTROL = re.compile(r"[\x02-\x08\x0e-\x19]")  # Not \x01, which joins the titles in NCBI's headers.
 _COLOUR = re.compile(r"\x1b\[[\d;]*[mK]")  # Left by a coloured grep.
-_SAMPLE = 4096
+_SAMPLE, _BLOCK = 4096, 2**20
 
 
 class EmptyFile(InputError):
@@ -45,11 +43,22 @@ def read_text(path: AnyPath, most: int | None = None, watch: Callable[[bytes], N
     if _CONTROL.search(text, 0, _SAMPLE):
         raise InputError(path, "This is a binary file, not text. Unpack it, or save it as plain text.")
     for old, new in _REPLACEMENTS.items():
-        text = text.replace(old, new)
-    text = _COLOUR.sub("", text)
+        if old[0] in text:  # Looking for one character is many times faster.
+            text = text.replace(old, new)
+    if "\x1b" in text:
+        text = _COLOUR.sub("", text)
     if not text or text.isspace():
         raise EmptyFile(path, "The file is empty. Fill it in or remove it.")
     return text
+
+
+def lines_of(text: str) -> Iterator[str]:
+    """As `text.split("\\n")`, which would take gigabytes for a large file of short lines."""
+    start = 0
+    while (end := text.find("\n", start + _BLOCK)) >= 0:
+        yield from text[start:end].split("\n")
+        start = end + 1
+    yield from text[start:].split("\n")
 
 
 def _read_bytes(path: AnyPath, most: int, watch: Callable[[bytes], None] | None) -> bytearray:
@@ -57,7 +66,7 @@ def _read_bytes(path: AnyPath, most: int, watch: Callable[[bytes], None] | None)
     try:
         with Path(path).open("rb") as file:
             stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
-            while len(data) <= most and (block := stream.read(2**20)):
+            while len(data) <= most and (block := stream.read(_BLOCK)):
                 data += block
                 if watch:
                     watch(block)

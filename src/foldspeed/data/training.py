@@ -1,23 +1,22 @@
 """A training set: the chains of a folder, matched to alignments by sequence."""
 
 import hashlib
-import os
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from foldspeed.config import LEAST_PLDDT
 from foldspeed.data.examples import Example, Member, Offer
 from foldspeed.data.folders import Kind, Remarks, find_files, is_folder, kind_of, stem_of
 from foldspeed.data.index import AlignmentEntry, ChainEntry, Index, index_of
-from foldspeed.data.library import ALIGNMENTS, sources, worth_of
+from foldspeed.data.library import ALIGNMENTS, Source, sources, sources_in, worth_of
 from foldspeed.data.matching import QueryIndex, breaks_in, difference, places_on, resolved_in
 from foldspeed.data.names import distinct_names
-from foldspeed.data.text import AnyPath
 from foldspeed.errors import InputError
+from foldspeed.files import AnyPath
 
-LEAST_PLDDT = 50.0
 _NEAREST = "The nearest is"
 _SHARED_WORDS = 0.2  # Well below what the same protein has, even in many pieces.
 
@@ -38,6 +37,15 @@ class Verdict(NamedTuple):
         return f"{self.structure}, chain {self.id}: {'used' if self.is_used else 'left out'}, {self.reason}"
 
 
+class _Choice(NamedTuple):
+    """For all chains of one sequence and trace. Those that are left out have no query."""
+
+    query: str
+    offer: Offer | None
+    reason: str
+    is_plain: bool  # The reason needs no note.
+
+
 @dataclass
 class TrainingSet(Remarks):
     """The examples, in the order of their files' paths. `notes` tell what is left over."""
@@ -45,7 +53,7 @@ class TrainingSet(Remarks):
     examples: list[Example] = field(default_factory=list)
     chains: list[Verdict] = field(default_factory=list)
     structures: Structures = ()
-    alignments: list[tuple[tuple[str, ...], list[AlignmentEntry]]] = field(default_factory=list)
+    alignments: list[tuple[Source, list[AlignmentEntry]]] = field(default_factory=list)
 
     @property
     def fingerprint(self) -> str:
@@ -78,6 +86,7 @@ class Matching:
         self._offers: dict[str, list[Offer]] = defaultdict(list)
         self._complexes: dict[frozenset[str], dict[str, Offer]] = {}
         self._near: dict[str, list[Any]] = {}
+        self._choices: dict[tuple[str, str], _Choice] = {}
 
     def read(self, folder: Path, out: AnyPath | None = None, alignments: AnyPath | None = None) -> TrainingSet:
         if not is_folder(folder):
@@ -88,25 +97,25 @@ class Matching:
             raise nothing_matches(folder, self.found)
         return self.found
 
-    def take(self, folder: Path, files: Sequence[Path], alignments: AnyPath | None = None) -> None:
+    def take(self, folder: Path, files: Sequence[str], alignments: AnyPath | None = None) -> None:
         """Match these files of a folder, with the alignments among them and in `alignments`."""
-        by_kind: dict[bool, list[Path]] = {True: [], False: []}
+        by_kind: dict[bool, list[str]] = {True: [], False: []}
         for path in files:
             by_kind[kind_of(path) is Kind.STRUCTURE].append(path)
         if self.single_sequence and by_kind[False]:
             self.found.notes.append(f"{folder}: its alignments are not used, as --msa-mode is single_sequence.")
-        self._offer([] if self.single_sequence else by_kind[False])
+        self._offer(own := [] if self.single_sequence else sources(by_kind[False]))
         if alignments is not None:
-            is_within = (place := Path(alignments).resolve()).is_relative_to(folder.resolve())
-            self.offer_all(place, {folder.resolve() / x.relative_to(folder) for x in by_kind[False] if is_within})
+            place, real = Path(alignments).resolve(), folder.resolve()
+            within = [Path(x[0]).relative_to(folder) for x in own] if place.is_relative_to(real) else []
+            self.offer_all(place, {str(real / x) for x in within})
         self.match(list(self.index.structures(by_kind[True], self.found)))
 
-    def offer_all(self, place: Path, but: Collection[Path] = ()) -> None:
-        files = find_files(place, ALIGNMENTS, self.found, recursive=True) if is_folder(place) else [place]
-        self._offer(x for x in files if x not in but)
+    def offer_all(self, place: Path, but: Collection[str] = ()) -> None:
+        self._offer([x for x in sources_in(place, self.found) if x[0] not in but])
 
-    def _offer(self, files: Iterable[Path]) -> None:
-        for source, entries in self.index.alignments(sources(files), self.found):
+    def _offer(self, given: Sequence[Source]) -> None:
+        for source, entries in self.index.alignments(given, self.found):
             self.found.alignments.append((source, entries))
             offers = {x.query: Offer(source, x.query, x.depth, x.digest, len(entries)) for x in entries}
             for query, offer in offers.items():
@@ -121,14 +130,15 @@ class Matching:
         self._find_near(structures)
         if self.search:
             bare = [[x.sequence for x in chains if self._is_bare(x)] for _, chains in structures]
-            self._offer(self.search([list(dict.fromkeys(x)) for x in bare if x]))
+            self._offer([(str(x),) for x in self.search([list(dict.fromkeys(x)) for x in bare if x])])
         for path, chains in structures:
             if not chains:
                 found.notes.append(f"{path}: left out, as it has no protein.")
-            stem = stem_of(os.path.basename(path))  # noqa: PTH119
-            pairs = [(chain, member) for chain in chains if (member := self._member(path, chain))]
-            for group in [pairs] if self.multimer and pairs else ([pair] for pair in pairs):
-                examples.append(self._example(stem, path, group[0][0], [member for _, member in group]))
+            used = [(chain, member) for chain in chains if (member := self._member(path, chain))]
+            if self.multimer and used:
+                examples.append(self._example(path, used[0][0], [member for _, member in used]))
+            else:
+                examples += [self._example(path, chain, [member]) for chain, member in used]
         names = distinct_names([x.name for x in examples])
         found.examples += [
             x if x.name == name else x._replace(name=name) for x, name in zip(examples, names, strict=True)
@@ -137,11 +147,11 @@ class Matching:
         spare = (x[0] for x, _ in found.alignments if x not in taken)
         found.notes += [f"{x}: left over, as no chain takes this alignment." for x in spare if not self.search]
 
-    def _example(self, stem: str, path: str, first: ChainEntry, members: list[Member]) -> Example:
+    def _example(self, path: str, first: ChainEntry, members: list[Member]) -> Example:
         if together := len(members) > 1 and self._complexes.get(frozenset(x.sequence for x in members)):
             members = [x._replace(alignment=together[x.sequence]) for x in members]
         least = None if first.best_plddt is None else self.least_plddt
-        name = f"{stem}:{'+'.join(x.id for x in members)}"
+        name = f"{stem_of(path)}:{'+'.join([x.id for x in members])}"
         return Example(name, path, tuple(members), first.resolution, least, bool(together))
 
     def _fault(self, chain: ChainEntry) -> str:
@@ -169,34 +179,36 @@ class Matching:
         self._near = self.index.remembered("near", [*self._offers, "", *chains], work)
 
     def _member(self, path: str, chain: ChainEntry) -> Member | None:
-        def tell(is_used: bool, reason: str, is_noted: bool = True) -> None:
-            self.found.chains.append(verdict := Verdict(path, chain.id, is_used, reason))
-            self.found.notes += [str(verdict)] if is_noted else []
+        if not (reason := self._fault(chain)):
+            if (key := (chain.sequence, chain.trace)) not in self._choices:
+                self._choices[key] = self._choice(chain)
+            query, offer, reason, is_plain = self._choices[key]
+        else:
+            query, offer, is_plain = "", None, False
+        self.found.chains.append(verdict := Verdict(path, chain.id, bool(query), reason))
+        if not is_plain:
+            self.found.notes.append(str(verdict))
+        return Member(chain.id, query, chain.digest, offer) if query else None
 
-        if fault := self._fault(chain):
-            tell(False, fault)
-            return None
-        kept, nearest, how = (
-            ({chain.sequence: 0}, "", "") if chain.sequence in self._offers else self._near[_key(chain)]
-        )
+    def _choice(self, chain: ChainEntry) -> _Choice:
+        is_a_query = chain.sequence in self._offers
+        kept, nearest, how = ({chain.sequence: 0}, "", "") if is_a_query else self._near[_key(chain)]
         offers = [offer for query in kept for offer in self._offers[query]]
         if not (offers or self.single_sequence or self.keeps_unaligned):
             hint = f" {_NEAREST} {self._offers[nearest][0].source[0]}: {how}." if nearest else ""
-            tell(False, f"as no alignment has its sequence.{hint}")
-            return None
+            return _Choice("", None, f"as no alignment has its sequence.{hint}", False)
         offer = max(offers, key=lambda x: worth_of(x.proteins, x.depth), default=None)
         query, more = offer.query if offer else chain.sequence, ""
         if (own := sum(x.proteins == 1 for x in offers)) > 1:
             more += f" {own} alignments match, and that is the deepest."
         if query != chain.sequence:
-            more += (
-                f" It is laid on the {len(query)} columns, with {kept[query]} of {chain.resolved} resolved residues."
-            )
+            more += f" It is laid on the {len(query)} columns, "
+            more += f"with {kept[query]} of {chain.resolved} resolved residues."
         elif places := breaks_in(chain.trace):
             more += f" It is broken after its residue {places[0]}, but is learnt as joined. If residues are missing "
             more += "there, give SEQRES lines, or an alignment of the whole sequence."
-        tell(True, f"with {offer.source[0]}.{more}" if offer else f"as a single sequence.{more}", bool(more))
-        return Member(chain.id, query, chain.digest, offer)
+        reason = f"with {offer.source[0]}." if offer else "as a single sequence."
+        return _Choice(query, offer, reason + more, not more)
 
 
 def _key(chain: ChainEntry) -> str:

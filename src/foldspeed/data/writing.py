@@ -8,9 +8,8 @@ from pathlib import Path
 import gemmi
 import numpy as np
 
-from foldspeed.data.text import AnyPath
 from foldspeed.errors import FoldspeedError
-from foldspeed.files import write_text
+from foldspeed.files import AnyPath, write_text
 from foldspeed.protein.records import Chain
 from foldspeed.protein.residues import ATOM_INDEX, RESIDUE_ATOMS, THREE_LETTERS
 

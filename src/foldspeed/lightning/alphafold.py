@@ -13,6 +13,7 @@ from torch import Tensor
 from foldspeed.config import Config, TrainConfig
 from foldspeed.errors import SettingError, raise_problems
 from foldspeed.features import Batch
+from foldspeed.files import AnyPath
 from foldspeed.lightning.packages import PACKAGES, joined
 from foldspeed.model import AlphaFold, AlphaFoldLoss
 from foldspeed.optim import HybridAdam
@@ -35,9 +36,7 @@ class _AlphaFoldModule(LightningModule):
     from `seed` and the step. The recipe clips the gradients, unless the Trainer has a `gradient_clip_val`.
     """
 
-    def __init__(
-        self, model: AlphaFold | str | dict[str, Any], data: str | os.PathLike[str] | None = None, seed: int = 0
-    ) -> None:
+    def __init__(self, model: AlphaFold | str | dict[str, Any], data: AnyPath | None = None, seed: int = 0) -> None:
         super().__init__()
         if not isinstance(model, AlphaFold):
             model = AlphaFold.from_preset(model) if isinstance(model, str) else AlphaFold(Config.from_dict(model))
@@ -106,7 +105,7 @@ class _AlphaFoldModule(LightningModule):
         scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, partial(_share_of_the_rate, recipe))
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
-    def save_weights(self, path: str | os.PathLike[str]) -> None:
+    def save_weights(self, path: AnyPath) -> None:
         """Write the moving average of the weights for `foldspeed predict`. Every rank calls it, in or after `fit`."""
         if not (self._trainer and self.trainer.optimizers):
             raise SettingError("The average is kept by `fit` in this process. For the live weights, use `model.save`.")

@@ -1,6 +1,5 @@
 """The whole network, with its recycling (Algorithms 2 and 31)."""
 
-import os
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Self
 
@@ -10,6 +9,7 @@ from torch import Tensor
 from foldspeed.config import Config, preset
 from foldspeed.errors import InputError
 from foldspeed.features import PER_PASS, Batch
+from foldspeed.files import AnyPath
 from foldspeed.model.complex_templates import ComplexTemplateEmbedder
 from foldspeed.model.embedders import ExtraMSA, InputEmbedder, Recycled, RecyclingEmbedder, Unused
 from foldspeed.model.heads import Heads
@@ -59,7 +59,7 @@ class AlphaFold(Layer):
         return cls(preset(name))
 
     @classmethod
-    def from_file(cls, path: str | os.PathLike[str], config: Config | None = None) -> Self:
+    def from_file(cls, path: AnyPath, config: Config | None = None) -> Self:
         """A model from DeepMind's .npz, OpenFold's .pt or .ckpt, or our .safetensors, in eval mode.
 
         The file decides the configuration. Another `config` of the same sizes sets the features, the loss and the
@@ -69,7 +69,7 @@ class AlphaFold(Layer):
         (model := cls.outline(own)).load_state_dict(state, assign=True)
         return (model.with_config(config, path) if config else model).eval()
 
-    def with_config(self, config: Config, path: str | os.PathLike[str]) -> Self:
+    def with_config(self, config: Config, path: AnyPath) -> Self:
         """Another model on these same weights, which came from `path`. See `from_file`."""
         model, state = self.outline(config.for_weights_of(self.config)), self.state_dict()
         if {name: x.shape for name, x in state.items()} != {name: x.shape for name, x in model.state_dict().items()}:
@@ -89,7 +89,7 @@ class AlphaFold(Layer):
         """Where the weights are, and a batch must be."""
         return self.single.bias.device
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: AnyPath) -> None:
         """Write the weights and the configuration as .safetensors, for `from_file`. Adapters are merged in."""
         save_weights(path, self.config, merged_state(self))
 

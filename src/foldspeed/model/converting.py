@@ -1,6 +1,5 @@
 """Weights from one program's format to another's."""
 
-import os
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +7,7 @@ import torch
 
 from foldspeed.config import Config
 from foldspeed.errors import InputError
-from foldspeed.files import atomic
+from foldspeed.files import AnyPath, atomic
 from foldspeed.model.alphafold import AlphaFold
 from foldspeed.weights.deepmind import config_for, to_deepmind
 from foldspeed.weights.openfold import to_openfold
@@ -16,7 +15,7 @@ from foldspeed.weights.openfold import to_openfold
 _FORMATS = {".safetensors": "foldspeed", ".npz": "DeepMind", ".pt": "OpenFold"}
 
 
-def convert(source: str | os.PathLike[str], target: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
+def convert(source: AnyPath, target: AnyPath, *, overwrite: bool = False) -> Path:
     """Write any weights that foldspeed reads as our .safetensors, DeepMind's .npz or OpenFold's .pt. No value changes.
 
     The other two formats hold no configuration, so they take only models of DeepMind's sizes.
@@ -42,7 +41,7 @@ def convert(source: str | os.PathLike[str], target: str | os.PathLike[str], *, o
     return target
 
 
-def _check_fits(model: AlphaFold, source: str | os.PathLike[str], kind: str) -> None:
+def _check_fits(model: AlphaFold, source: AnyPath, kind: str) -> None:
     def shapes(config: Config) -> dict[str, torch.Size]:  # In these layouts, the number of heads shows too.
         return {name: x.shape for name, x in to_deepmind(AlphaFold.outline(config).state_dict(), config).items()}
 

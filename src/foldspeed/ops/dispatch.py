@@ -37,11 +37,14 @@ _MODULES = {
 }
 
 
-@torch.compiler.assume_constant_result
 def _backend_name(
     backend: str, op: str, training: bool, device: torch.device, stored: torch.dtype, computed: torch.dtype
 ) -> str:
     return choose(backend, device, stored, computed, op=op, training=training).backend
+
+
+# As `torch.compiler.assume_constant_result` does, but without importing the compiler, which takes seconds.
+_backend_name._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _refuse_dtensors(tensors: Iterable[Tensor]) -> None:

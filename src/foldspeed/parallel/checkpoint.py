@@ -1,6 +1,5 @@
 """Saving a model with its optimizer under one plan, and loading it under any other."""
 
-import os
 import random
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -12,17 +11,16 @@ import torch
 from torch import Tensor, nn
 
 from foldspeed.errors import InputError, SettingError
+from foldspeed.files import AnyPath
 from foldspeed.parallel import store
 from foldspeed.parallel.parts import is_sharded
 from foldspeed.parallel.store import Piece
 from foldspeed.parallel.world import current
 from foldspeed.parallel.wrapper import Parallel, random_state, set_random_state, unwrapped
 
-_Folder = str | os.PathLike[str]
-
 
 def save_checkpoint(
-    dir: _Folder,
+    dir: AnyPath,
     model: nn.Module,
     optimizer: torch.optim.Optimizer | None = None,
     *,
@@ -69,7 +67,7 @@ def save_checkpoint(
 
 @torch.no_grad()
 def load_checkpoint(
-    dir: _Folder,
+    dir: AnyPath,
     model: nn.Module,
     optimizer: torch.optim.Optimizer | None = None,
     *,

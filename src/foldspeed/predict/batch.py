@@ -56,7 +56,6 @@ def run(batch: Batch, rank: Rank) -> list[Prediction]:
     models = {kind: [loaded[path] for path in files] for kind, files in batch.weights.items()}
     digests, results = {path: digest(path) for path in loaded}, []
     for job in batch.jobs:
-        sources.check(job)
         inputs = sources.digest(job, [digests[x] for x in batch.weights.get(len(job.order) > 1, ())])
         results.append(Results(batch.out, job.name, inputs))
     if len(set(world.gather((batch.out.name, batch.dtype, *((x.job, x.inputs) for x in results))))) > 1:

@@ -10,9 +10,9 @@ from dataclasses import asdict
 from pathlib import Path
 
 import foldspeed
+from foldspeed.data.tables import SUMMARY, SUMMARY_COLUMNS
 from foldspeed.files import append_line, write_text
 from foldspeed.predict.results import DONE, read_record
-from foldspeed.predict.scores import COLUMNS
 from foldspeed.predict.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -62,12 +62,12 @@ class Folder:
 
     def summarise(self) -> None:
         """Of every finished job in the folder, from earlier runs too."""
-        table = csv.DictWriter(text := io.StringIO(), COLUMNS, extrasaction="ignore", lineterminator="\n")
+        table = csv.DictWriter(text := io.StringIO(), SUMMARY_COLUMNS, extrasaction="ignore", lineterminator="\n")
         table.writeheader()
         for path in sorted(self.path.glob(f"*{DONE}")):
             table.writerows((read_record(path) or {}).get("rows", ()))
-        if self._is_replaceable("summary.csv", ",".join(COLUMNS)):
-            write_text(self.path / "summary.csv", text.getvalue())
+        if self._is_replaceable(SUMMARY, ",".join(SUMMARY_COLUMNS)):
+            write_text(self.path / SUMMARY, text.getvalue())
 
     def _is_replaceable(self, name: str, sign: str) -> bool:
         if (path := self.path / name).exists() and sign.encode() not in path.read_bytes()[:200]:

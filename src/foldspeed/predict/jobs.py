@@ -13,8 +13,9 @@ from foldspeed.data import Job, read_jobs
 from foldspeed.data.download import download
 from foldspeed.data.folders import is_folder
 from foldspeed.data.names import safe_name
-from foldspeed.data.text import AnyPath, EmptyFile
+from foldspeed.data.text import EmptyFile
 from foldspeed.errors import InputError, raise_problems
+from foldspeed.files import AnyPath
 from foldspeed.ops import choose, device_for, dtype_for
 from foldspeed.parallel.launch import count_ranks, launch
 from foldspeed.parallel.wrapper import check_plan

@@ -5,9 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from foldspeed.config import Config, FeatureConfig
-from foldspeed.data.text import AnyPath
 from foldspeed.errors import InputError, SettingError
-from foldspeed.files import cache_folder
+from foldspeed.files import AnyPath, cache_folder
 from foldspeed.predict.settings import MODEL_TYPES, Settings
 from foldspeed.weights import find_weights
 

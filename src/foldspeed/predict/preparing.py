@@ -80,16 +80,20 @@ class Sources:
             message = f"{job.name} has an unknown residue (X), which cannot be relaxed. Replace it, or do not relax."
             raise InputError(job.source, message, job.line)
         for path in self._own_templates(job):
-            if path not in self._digests:
-                read_templates(path, "G")
-                files = sorted(x for x in path.rglob("*") if x.is_file() and kind_of(x)) if path.is_dir() else [path]
-                self._digests[path] = " ".join(map(digest, files))
+            self._digest_of_templates(path)
         self._guess(job)
 
+    def _digest_of_templates(self, path: Path) -> str:
+        if path not in self._digests:
+            read_templates(path, "G")  # It raises if they cannot be read.
+            files = sorted(x for x in path.rglob("*") if x.is_file() and kind_of(x)) if path.is_dir() else [path]
+            self._digests[path] = " ".join(map(digest, files))
+        return self._digests[path]
+
     def digest(self, job: Job, weights: Sequence[str]) -> str:
-        """Of all that the results depend on, but for what a search would find. It comes after `check`."""
+        """Of all that the results depend on, but for what a search would find."""
         described = [weights, job.order, [x.sequence for x in job.chains], self.settings.of_the_results(), self.hits]
-        described += [self._digests[path] for path in self._own_templates(job)]
+        described += map(self._digest_of_templates, self._own_templates(job))
         state = hashlib.sha256(json.dumps(described, default=str).encode())
         chains = () if self.settings.msa_mode == "single_sequence" else job.chains
         for x in (x for chain in chains for x in (chain.alignment, chain.paired, chain.with_species) if x):

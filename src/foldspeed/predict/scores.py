@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from foldspeed.data.tables import SUMMARY_COLUMNS
 from foldspeed.predict.folding import Prediction
 from foldspeed.protein.records import Chain
 
 LARGEST_ERROR = 31.75  # Å: the middle of the last bin.
-COLUMNS = ("job", "rank", "model", "score", "plddt", "ptm", "iptm", "ipsae", "chains", "residues", "recycles", "file")
 
 
 def _rounded(x: Any, digits: int = 2) -> Any:
@@ -68,4 +68,6 @@ def row_of(x: Prediction, job: str, rank: int, by: str, file: str) -> dict[str, 
         _rounded(x.plddt.mean()),
         *(y if y is None else _rounded(y, 3) for y in (x.ptm, x.iptm, best)),
     ]
-    return dict(zip(COLUMNS, (job, rank, x.tag, *figures, len(x.chains), len(x.plddt), x.recycles, file), strict=True))
+    return dict(
+        zip(SUMMARY_COLUMNS, (job, rank, x.tag, *figures, len(x.chains), len(x.plddt), x.recycles, file), strict=True)
+    )

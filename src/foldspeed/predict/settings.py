@@ -1,7 +1,6 @@
 """All that `predict` can be told. The names are those of colabfold_batch's flags."""
 
 import math
-import os
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from datetime import date
@@ -9,8 +8,7 @@ from typing import Any
 
 from foldspeed.data.server import MODES, PUBLIC
 from foldspeed.errors import SettingError
-
-_Path = str | os.PathLike[str]
+from foldspeed.files import AnyPath
 
 MODEL_TYPES = {"alphafold2": "", "alphafold2_ptm": "_ptm", "alphafold2_multimer_v3": "_multimer_v3"}
 _CHOICES = {
@@ -34,7 +32,7 @@ _PLACES = ("host_url", "pdb_hit_file", "initial_guess")
 class Settings:
     """docs/predict.md says what each means. None leaves it to the model or to the job."""
 
-    data: _Path | None = None
+    data: AnyPath | None = None
     download_weights: bool = False
     model_type: str = "auto"
     num_models: int | None = None
@@ -47,23 +45,23 @@ class Settings:
     max_extra_seq: int | None = None
     use_dropout: bool = False
     num_ensemble: int = 1
-    initial_guess: _Path | bool = False
+    initial_guess: AnyPath | bool = False
 
-    alignments: _Path | None = None
+    alignments: AnyPath | None = None
     msa_mode: str | None = None
     host_url: str | None = None
     msa_timeout: float = 3600
-    database: _Path | None = None
+    database: AnyPath | None = None
     pair_mode: str = "unpaired_paired"
     pair_strategy: str = "greedy"
     msa_only: bool = False
 
-    templates: _Path | Sequence[_Path] = ()
+    templates: AnyPath | Sequence[AnyPath] = ()
     search_templates: bool = False
     max_template_date: str | None = None
     max_template_hits: int = 20
-    pdb_hit_file: _Path | None = None
-    local_pdb_path: _Path | None = None
+    pdb_hit_file: AnyPath | None = None
+    local_pdb_path: AnyPath | None = None
 
     rank: str = "auto"
     stop_at_score: float = 100

@@ -1,7 +1,6 @@
 """`train`: from a user's arguments to a request that is known to be sound, and on to the ranks."""
 
 import difflib
-import os
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any
 
 from foldspeed.config import Config
 from foldspeed.errors import InputError, SettingError
-from foldspeed.files import digest
+from foldspeed.files import AnyPath, digest
 from foldspeed.parallel.launch import count_ranks, launch
 from foldspeed.parallel.wrapper import check_plan
 from foldspeed.train.settings import FLAGS, Request, Table, flattened, located
@@ -17,19 +16,18 @@ from foldspeed.train.toml import read_toml, steps_of
 from foldspeed.train.trainer import scaler_for
 from foldspeed.weights import find_weights
 
-_Path = str | os.PathLike[str]
 _STEPS = 1000
 _NOT_FOR_USERS = {"data", "start"}  # Of `Run`.
 
 
 def train(
-    data: _Path,
-    out: _Path,
+    data: AnyPath,
+    out: AnyPath,
     *,
     preset: str | Config | None = None,
     steps: int | None = None,
     seed: int | None = None,
-    weights: _Path | None = None,
+    weights: AnyPath | None = None,
     batch_size: int | None = None,
     precision: str | None = None,
     backend: str | None = None,
@@ -39,7 +37,7 @@ def train(
     zero: int = 0,
     loss_scaling: Mapping[str, Any] | None = None,
     on_step: Callable[[dict[str, Any]], None] | None = None,
-    config: _Path | None = None,
+    config: AnyPath | None = None,
     settings: Mapping[str, Any] | None = None,
     workers: int | None = None,
     accept_changes: bool = False,
@@ -83,12 +81,6 @@ def train(
         start, Path(data), Path(out), request, dap=dap, zero=zero, workers=workers, accepts=accept_changes
     )
     return launch(on_rank, count, place, on_step)
-
-
-def last_step(out: Path, steps: int | None, settings: Mapping[str, Any], config: Path | None) -> int:
-    """The one at which `train` will stop, given these."""
-    given = {**steps_of(out), **(read_toml(config) if config else {}), **settings}
-    return given.get("steps", _STEPS) if steps is None else steps
 
 
 def _of_file(path: Path, groups: int) -> Table:

@@ -105,7 +105,7 @@ def _add_templates(found: TrainingSet, candidates: Candidates, searches: _Search
     listed = hits_by_query(searches.sources.hits)
 
     def of_table(structure: str, member: Member) -> list[tuple[Path, str]]:
-        stems = [stem_of(Path(x)) for x in (structure, *(member.alignment.source[:1] if member.alignment else ()))]
+        stems = [stem_of(x) for x in (structure, *(member.alignment.source[:1] if member.alignment else ()))]
         names = next((listed[x] for x in (f"{stems[0]}_{member.id}", *stems[::-1]) if x in listed), [])
         return [file_of_hit(Path(settings.local_pdb_path or ""), x) for x in names[: settings.max_template_hits]]
 

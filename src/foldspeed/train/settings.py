@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from foldspeed.config import PRESETS, Config, parse
+from foldspeed.config import LEAST_PLDDT, PRESETS, Config, parse
 from foldspeed.config import preset as named_preset
 from foldspeed.errors import SettingError
 
@@ -34,7 +34,7 @@ class DatasetSettings:
     template_identity: float = 0.98  # A template that is so identical counts as the protein itself.
     cluster_identity: float = 0.4
     sampling: Literal["cluster", "uniform"] = "cluster"
-    least_plddt: float = 50.0
+    least_plddt: float = LEAST_PLDDT
     predicted_share: float | None = None  # Of the examples that are drawn. None leaves it to the sampling.
 
 

@@ -20,9 +20,10 @@ def read_toml(path: Path) -> Table:
     """-> dotted keys. A relative path in the file starts from the file's folder."""
     from foldspeed.data.text import read_text
 
+    text = read_text(path, _MOST_BYTES)
     try:
-        given = dict(flattened(tomllib.loads(read_text(path, _MOST_BYTES))))
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        given = dict(flattened(_parsed(text)))
+    except (ValueError, RecursionError) as error:
         line = re.search(r"at line (\d+)", str(error))
         cure = 'Write each setting as name = value, with quotes around text: precision = "bf16".'
         raise InputError(path, f"This is not TOML: {error}. {cure}", int(line[1]) if line else None) from None
@@ -43,9 +44,15 @@ def steps_of(out: Path) -> Table:
 def value_of(text: str) -> Any:
     """As TOML reads it, or else the text itself."""
     try:
-        return _plain(tomllib.loads(f"x = {text}")["x"])
+        return _plain(_parsed(f"x = {text}")["x"])
     except (ValueError, RecursionError):
         return text
+
+
+def _parsed(text: str) -> Table:
+    table = tomllib.loads(text)
+    repr(table)  # It raises on a number too long to print, which no message could then show.
+    return table
 
 
 def _plain(value: Any) -> Any:

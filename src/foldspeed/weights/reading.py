@@ -1,6 +1,5 @@
 """Finding a file of weights, telling its format from its content, and reading it."""
 
-import os
 import zipfile
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -12,6 +11,7 @@ from torch import Tensor
 
 from foldspeed.config import Config
 from foldspeed.errors import InputError
+from foldspeed.files import AnyPath
 from foldspeed.weights import deepmind, openfold
 from foldspeed.weights.stored import WEIGHTS, State, expect_tensors
 from foldspeed.weights.unpickling import read_pickled
@@ -19,7 +19,7 @@ from foldspeed.weights.unpickling import read_pickled
 _FORMATS = "Give one of DeepMind's params_model_*.npz, OpenFold's .pt or .ckpt, or what `foldspeed train` wrote."
 
 
-def find_weights(path: str | os.PathLike[str]) -> Path:
+def find_weights(path: AnyPath) -> Path:
     """The file itself, or the one file of weights in a folder."""
     path = Path(path)
     if not path.exists():
@@ -40,9 +40,7 @@ def find_weights(path: str | os.PathLike[str]) -> Path:
     return files[0]
 
 
-def read_weights(
-    path: str | os.PathLike[str], expected: Callable[[Config], Mapping[str, Tensor]]
-) -> tuple[Config, State]:
+def read_weights(path: AnyPath, expected: Callable[[Config], Mapping[str, Tensor]]) -> tuple[Config, State]:
     """The configuration that a file is for, and its tensors in float32, checked against `expected(config)`."""
     path = find_weights(path)
     try:

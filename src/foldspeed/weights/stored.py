@@ -1,7 +1,6 @@
 """Our own files: safetensors, with a versioned JSON header under the metadata key "foldspeed"."""
 
 import json
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +11,7 @@ from torch import Tensor
 
 from foldspeed.config import Config
 from foldspeed.errors import InputError, SettingError
-from foldspeed.files import atomic
+from foldspeed.files import AnyPath, atomic
 
 State = dict[str, Tensor]
 
@@ -22,7 +21,7 @@ class Format:
     kind: str
     version: int
 
-    def write(self, path: str | os.PathLike[str], config: Config, tensors: Mapping[str, Tensor], **more: Any) -> None:
+    def write(self, path: AnyPath, config: Config, tensors: Mapping[str, Tensor], **more: Any) -> None:
         from safetensors import SafetensorError
         from safetensors.torch import save_file
 
@@ -44,7 +43,7 @@ class Format:
                 header = json.loads((file.metadata() or {}).get("foldspeed", "null"))
                 # Copies, or they would change with the file.
                 tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-        except (SafetensorError, ValueError) as error:
+        except (SafetensorError, ValueError, RecursionError) as error:
             raise InputError(path, f"The file is damaged or cut short ({error}). Copy it again.") from error
         if not isinstance(header, dict) or not isinstance(header.get("version"), int):
             raise InputError(path, "This safetensors file was not written by foldspeed. Give one that was.")
@@ -61,7 +60,7 @@ class Format:
 WEIGHTS = Format("weights", 1)
 
 
-def save_weights(path: str | os.PathLike[str], config: Config, state: Mapping[str, Tensor]) -> None:
+def save_weights(path: AnyPath, config: Config, state: Mapping[str, Tensor]) -> None:
     WEIGHTS.write(path, config, state)
 
 

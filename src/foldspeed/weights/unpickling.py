@@ -4,6 +4,7 @@
 """
 
 import pickle
+import pickletools
 import zipfile
 from collections import OrderedDict
 from pathlib import Path
@@ -31,10 +32,34 @@ class _Unpickler(pickle.Unpickler):
         if (module, name) == ("collections", "OrderedDict"):
             return lambda *items: OrderedDict(*items)
         if (module, name) == ("torch._utils", "_rebuild_tensor_v2"):
-            return lambda data, start, shape, strides, *_: torch._utils._rebuild_tensor(data, start, shape, strides)
+            return lambda data, start, shape, strides, *_: _tensor(data, start, shape, strides)
         if (module, name) == ("torch._utils", "_rebuild_parameter"):
             return lambda tensor, *_: tensor
         return type("Inert", (_Inert,), {})
+
+
+def _tensor(data: Any, start: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:
+    """One that repeats its values is no weight, and a copy of it could take all memory."""
+    tensor = torch._utils._rebuild_tensor(data, start, shape, strides)
+    return tensor if tensor.nbytes <= tensor.untyped_storage().nbytes() else _Inert()
+
+
+def _check(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> None:
+    """torch reads a damaged tensor without a word. zipfile holds it to its checksum, if it was saved with one."""
+    if not member.CRC:
+        del member.CRC
+    with archive.open(member) as file:
+        if member.filename.endswith("data.pkl"):
+            _check_sizes(file.read())
+        while file.read(2**24):
+            pass
+
+
+def _check_sizes(pickled: bytes) -> None:
+    """The unpickler allocates what a length or a place in its memo asks for, before it finds that the file lacks it."""
+    for operation, argument, _ in pickletools.genops(pickled):
+        if operation.name.endswith(("PUT", "FRAME")) and isinstance(argument, int) and argument > len(pickled):
+            raise pickle.UnpicklingError(f"{operation.name} {argument} is past its end")
 
 
 def read_pickled(path: Path) -> Any:
@@ -42,6 +67,8 @@ def read_pickled(path: Path) -> Any:
         with zipfile.ZipFile(path) as archive:
             if any(name.endswith("constants.pkl") for name in archive.namelist()):  # torch would run it.
                 raise InputError(path, "This is a TorchScript program, not a file of weights. Give a state dict.")
+            for member in archive.infolist():
+                _check(archive, member)
         module = SimpleNamespace(__name__=__name__, Unpickler=_Unpickler)
         return torch.load(path, "cpu", module, weights_only=False, mmap=True)
     except InputError:

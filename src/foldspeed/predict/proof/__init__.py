@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from foldspeed.data import read_alignment, read_structure
-from foldspeed.data.text import AnyPath
+from foldspeed.files import AnyPath
 from foldspeed.inject import accelerate
 from foldspeed.model import AlphaFold
 from foldspeed.ops import device_for, dtype_for
