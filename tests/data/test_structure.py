@@ -177,6 +177,12 @@ def test_faults_are_refused(read, text, line, message):
     assert caught.value.line == line
 
 
+@pytest.mark.parametrize("name", ["N A", "C 1", "O5*"])
+def test_a_ligand_of_an_old_file_may_have_a_space_in_an_atoms_name(read, name):
+    (chain,) = read(trace("MET LYS") + atom("HEM", 3, 0, name=name, record="HETATM"))
+    assert chain.sequence == "MK"
+
+
 @pytest.mark.parametrize("value", ["?", "7,6", "abc"])
 def test_a_bad_mmcif_coordinate_is_refused(read, value):
     structure = gemmi.read_pdb_string(trace("MET LYS"))

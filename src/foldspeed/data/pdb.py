@@ -21,7 +21,7 @@ _AMINO_ACIDS = set(THREE_LETTERS.values())
 _NUMBER = re.compile(r" *-?\d+ *|[A-Z][0-9A-Z]{3}")  # Past 9999, hybrid-36.
 _COORDINATE = re.compile(r" *[-+]?\d*\.\d+")
 _FIELDS = (
-    ("atom's name", 12, 16, re.compile(r" *\S+ *")),
+    ("atom's name", 12, 16, re.compile(r".*\S.*")),  # Before 2007, a ligand's could be " N A".
     ("residue's name", 17, 20, re.compile(r" *\S+ *")),
     ("residue's number", 22, 26, _NUMBER),
     ("x coordinate", 30, 38, _COORDINATE),
