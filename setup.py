@@ -43,6 +43,8 @@ class BuildKernels(build_ext):
             objects = self.compiler.compile(extension.sources, folder, extra_postargs=extension.extra_compile_args)
             self.compiler.link_shared_object(objects, str(target), target_lang="c++")
         except (BaseError, CCompilerError) as error:
+            if os.environ.get("CIBUILDWHEEL"):  # A wheel for others must have every build.
+                raise
             self.warn(f"leaving out {target.name}: {error}")
 
 

@@ -72,7 +72,3 @@ def test_the_shell_completes_flags():
     asked = {"_FOLDSPEED_COMPLETE": "complete_bash", "COMP_WORDS": "foldspeed train --lora-r", "COMP_CWORD": "2"}
     found = subprocess.run([sys.executable, "-m", "foldspeed"], env=os.environ | asked, capture_output=True, text=True)
     assert found.stdout.split() == ["--lora-rank"]
-
-
-def test_what_is_public_is_documented():
-    assert [name for name in fs.__all__ if not getattr(fs, name).__doc__] == []

@@ -10,6 +10,20 @@ from typing import Any, Literal, get_args, get_origin
 
 from foldspeed.errors import SettingError
 
+__all__ = [
+    "PRESETS",
+    "Config",
+    "FeatureConfig",
+    "HeadsConfig",
+    "LossConfig",
+    "MSAConfig",
+    "PairConfig",
+    "StructureConfig",
+    "TemplateConfig",
+    "TrainConfig",
+    "preset",
+]
+
 LEAST_PLDDT = 50.0  # A predicted residue below it teaches nothing, unless `dataset.least_plddt` says otherwise.
 
 
@@ -42,6 +56,8 @@ class MSAConfig:
 
 @dataclass(frozen=True)
 class TemplateConfig:
+    """The stack that embeds each template, and how the pair reads the results."""
+
     blocks: int = 2
     pair: PairConfig = PairConfig(width=64, head_width=16, triangle_width=64, transition_factor=2)
     heads: int = 4
@@ -50,6 +66,8 @@ class TemplateConfig:
 
 @dataclass(frozen=True)
 class StructureConfig:
+    """The structure module."""
+
     layers: int = 8
     width: int = 384
     heads: int = 12
@@ -63,6 +81,8 @@ class StructureConfig:
 
 @dataclass(frozen=True)
 class HeadsConfig:
+    """The heads that read the representations."""
+
     plddt_width: int = 128
     pae: bool = False
 
@@ -110,6 +130,8 @@ class LossConfig:
 
 @dataclass(frozen=True)
 class TrainConfig:
+    """The optimizer, its schedule and the average of the weights."""
+
     learning_rate: float = 1e-3
     warmup_steps: int = 1000
     decay_start: int = 50_000  # From this step the rate falls ...

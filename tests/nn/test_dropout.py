@@ -19,6 +19,12 @@ def test_the_rate_is_kept_and_draws_are_independent(seed, rate):
     assert torch.equal(scales[0], dropout_scale(given_seeds[0], rate, 200, 200))
 
 
+@pytest.mark.parametrize("init", ["zeros", False])
+def test_an_unknown_initial_value_is_refused(init):
+    with pytest.raises(ValueError, match="init cannot be"):
+        Linear(3, 3, init)
+
+
 def test_nothing_is_drawn_out_of_training():
     state = torch.get_rng_state()
     assert dropout_scale(seeds(None, 1, False, torch.device("cpu"))[0], 0.5, 3) is None

@@ -146,6 +146,15 @@ def test_without_gradients_a_stack_gives_the_same_and_spares_its_inputs(backend,
 
 
 @each_backend
+@pytest.mark.parametrize("shape", [(1, N), (S, 1), (1, 1)], ids=str)
+def test_a_mask_that_broadcasts_is_the_whole_mask(backend, shape):
+    block = fs.accelerate(randomise(fs.nn.EvoformerBlock(*SMALL)), backend).eval()
+    msa, pair, msa_mask, pair_mask = inputs((16, 16))
+    small = msa_mask[: shape[0], : shape[1]].clone().index_fill_(0, torch.tensor(0), 1)
+    torch.testing.assert_close(block(msa, pair, small, pair_mask), block(msa, pair, small.expand(S, N), pair_mask))
+
+
+@each_backend
 def test_a_batch_is_its_samples(backend):
     block, arguments = (
         fs.accelerate(randomise(fs.nn.EvoformerBlock(*SMALL)), backend).eval(),

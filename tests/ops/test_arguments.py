@@ -66,8 +66,10 @@ def test_a_residual_of_another_shape_is_refused(backend, update, shape):
 def test_operands_that_do_not_match_are_refused(backend):
     with pytest.raises(ValueError, match="one batch"):
         Ops(backend).outer_product_mean(torch.randn(2, 3, 4, 5), torch.randn(3, 3, 4, 5), torch.ones(()), linear(8, 16))
-    with pytest.raises(ValueError, match="one shape"):
-        Ops(backend).triangle_multiplication(torch.randn(4, 4, 8), None, TRIANGLE._replace(right=linear(12)))
+    for name in ("left", "left_gate", "right", "right_gate"):
+        for layer in (linear(16), Affine(linear().weight, torch.zeros(16))):
+            with pytest.raises(ValueError, match="one shape"), torch.no_grad():
+                Ops(backend).triangle_multiplication(torch.randn(4, 4, 8), None, TRIANGLE._replace(**{name: layer}))
 
 
 @pytest.mark.parametrize("op", OPS)

@@ -6,6 +6,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch._subclasses import FakeTensorMode
 from torch.testing import assert_close
 
 import foldspeed as fs
@@ -129,6 +130,37 @@ def test_a_parameter_that_has_changed_its_shape_is_refused():
     own[0].data = torch.ones(400)
     with pytest.raises(fs.SettingError, match=r"exp_avg has shape \[4\]"):
         steps(optimizer, [0])
+
+
+def test_a_gradient_or_a_moment_of_another_size_never_reaches_a_kernel():
+    steps(optimizer := fs.CPUAdam(own := parameters(shapes=[(400,)])), [0])
+    optimizer.state[own[0]]["exp_avg"].data = torch.empty(0)
+    with pytest.raises(fs.SettingError, match=r"exp_avg has shape \[0\]"):
+        optimizer.step()
+    own[0].grad.data = torch.ones(4)
+    with pytest.raises(fs.SettingError, match=r"gradient has shape \[4\]"):
+        optimizer.step()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_weights_and_moments_that_are_laid_out_anew_keep_their_values(dtype):
+    results = []
+    for is_changed in (False, True):
+        steps(optimizer := fs.CPUAdam(own := parameters(dtype, shapes=[(30, 30)])), [0])
+        if is_changed:
+            own[0].data = own[0].data.t().contiguous().t()
+            state = optimizer.state[own[0]]
+            state["exp_avg"].data, state["exp_avg_sq"].data = state["exp_avg"].double(), state["exp_avg_sq"].double()
+        steps(optimizer, [3])
+        results.append(optimizer.state[own[0]].get("master", own[0]).detach())
+    assert_close(*results, rtol=0, atol=1e-6)
+
+
+def test_tensors_with_no_memory_are_not_given_to_our_kernel():
+    with FakeTensorMode():
+        (x := nn.Parameter(torch.ones(300))).grad = torch.ones(300)
+        (optimizer := fs.CPUAdam([x])).step()
+    assert optimizer.state[x]["exp_avg"].shape == (300,)
 
 
 def test_schedulers_closures_new_groups_and_copies():

@@ -48,11 +48,6 @@ def test_frames_broadcast_over_points(frames, randn):
     assert_close(motions.unsqueeze(1).apply_inverse(moved), points.expand(5, 7, 3))
 
 
-def test_compose_applies_the_other_first(frames, randn):
-    a, b, points = frames(4, 1), frames(6), randn(4, 6, 3)
-    assert_close(a.compose(b).apply(points), a.apply(b.apply(points)))
-
-
 def test_flat_is_the_rotation_by_rows_then_the_translation():
     flat = torch.arange(24.0).view(2, 12)
     motions = Frames.from_flat(flat)
@@ -80,8 +75,7 @@ def test_autocast_changes_nothing(randn):
 
     def work():
         motions = Frames.from_quaternion(quaternion_product(quaternion, quaternion), points)
-        twice = motions.compose(motions)
-        return twice, twice.apply_inverse(points), rotation_to_quaternion(twice.rotation)
+        return motions, motions.apply(points), motions.apply_inverse(-points), rotation_to_quaternion(motions.rotation)
 
     with torch.autocast("cpu"):
         under_autocast = work()

@@ -50,7 +50,7 @@ def test_a_crystal_structure_has_these_peptide_bonds(crystal):
     ca, c, n, next_ca = positions[:-1, 1], positions[:-1, 2], positions[1:, 0], positions[1:, 1]
     assert abs((c - n).norm(dim=-1).median() - constants.C_N_LENGTH) < constants.C_N_DEVIATION
     at_c, at_n = torch.cosine_similarity(ca - c, n - c), torch.cosine_similarity(c - n, next_ca - n)
-    assert abs(at_c.median() - constants.COS_CA_C_N) < constants.COS_CA_C_N_DEVIATION
+    assert abs(at_c.median() - constants.COS_CA_C_N) < 0.0311  # Its standard deviation.
     assert abs(at_n.median() - constants.COS_C_N_CA) < constants.COS_C_N_CA_DEVIATION
 
 

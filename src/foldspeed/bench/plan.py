@@ -1,6 +1,7 @@
 """From what the user asked for to the cases, and the sides of each."""
 
 import itertools
+import multiprocessing
 import platform
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -43,6 +44,8 @@ def plan(
     device: str = "auto",
 ) -> Plan:
     """What is left out is as in `foldspeed bench --help`."""
+    if "forkserver" not in multiprocessing.get_all_start_methods():
+        raise SettingError("bench cannot measure on this system. On Windows, run it under WSL.")
     notes, place = [], device_for(device, backend)
     if place.type == "mps":
         if device != "auto":

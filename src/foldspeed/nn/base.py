@@ -1,7 +1,7 @@
 """What all of our modules are built from."""
 
 import math
-from typing import Literal, TypeVar
+from typing import Literal, TypeVar, get_args
 
 import torch
 from torch import nn
@@ -25,6 +25,8 @@ class Linear(nn.Linear):
     """`nn.Linear` with AlphaFold's initial values (Supplementary Methods 1.11.4)."""
 
     def __init__(self, inputs: int, outputs: int, init: Init = "lecun", bias: bool = True) -> None:
+        if init not in get_args(Init):
+            raise ValueError(f"init cannot be {init!r}. Choose one of: {', '.join(get_args(Init))}.")
         self.init = init
         super().__init__(inputs, outputs, bias)
 

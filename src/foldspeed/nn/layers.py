@@ -21,13 +21,15 @@ from foldspeed.ops.arguments import may_overwrite
 
 
 class _Attention(Layer):
-    def __init__(self, width: int, heads: int, head_width: int, key_heads: int | None = None) -> None:
+    _has_one_key = False
+
+    def __init__(self, width: int, heads: int, head_width: int) -> None:
         super().__init__()
-        self.heads = heads
+        self.heads, key_width = heads, head_width * (1 if self._has_one_key else heads)
         self.norm = nn.LayerNorm(width)
         self.query = Linear(width, heads * head_width, "glorot", bias=False)
-        self.key = Linear(width, (key_heads or heads) * head_width, "glorot", bias=False)
-        self.value = Linear(width, (key_heads or heads) * head_width, "glorot", bias=False)
+        self.key = Linear(width, key_width, "glorot", bias=False)
+        self.value = Linear(width, key_width, "glorot", bias=False)
         self.gate = Linear(width, heads * head_width, "gate")
         self.output = Linear(heads * head_width, width, "zero")
 
@@ -67,8 +69,7 @@ class ColumnAttention(_Attention):
 class GlobalAttention(_Attention):
     """Column attention with one query per column, for the extra MSA (Algorithm 19)."""
 
-    def __init__(self, width: int, heads: int, head_width: int) -> None:
-        super().__init__(width, heads, head_width, key_heads=1)
+    _has_one_key = True
 
     def forward(self, columns: Tensor, mask: Tensor, residual: Residual | None = None) -> Tensor:
         """columns [residues, s, c] and mask [n, s]."""
@@ -122,7 +123,7 @@ class OuterProductMean(Layer):
 
     def forward(self, columns: Tensor, mask: Tensor, residual: Residual | None = None) -> Tensor:
         """columns [residues, s, c] and mask [n, s] -> [residues, n, pair width]."""
-        mask = mask.float()
+        mask = mask.float().expand(*mask.shape[:-1], columns.shape[-2])  # One row may stand for all, and all count.
         own = self.shards.split(mask, -2)
         with nullcontext() if mask.is_meta else torch.autocast(mask.device.type, enabled=False):
             count = own @ mask.mT  # bfloat16 counts only to 256.

@@ -26,6 +26,8 @@ class Variable(NamedTuple):
 
 
 class PairBiasWeights(NamedTuple):
+    """The projection has one output for each head."""
+
     norm: Affine
     projection: Affine
 
@@ -42,6 +44,8 @@ class AttentionWeights(NamedTuple):
 
 
 class TriangleWeights(NamedTuple):
+    """`left` and `right` make the operands. `product_norm` and `output` read their product, and `gate` the input."""
+
     norm: Affine
     left: Affine
     left_gate: Affine | None
@@ -62,6 +66,8 @@ class TriangleWeights(NamedTuple):
 
 
 class OuterWeights(NamedTuple):
+    """`left` and `right` make the operands for the rows and for the columns of the pair."""
+
     norm: Affine
     left: Affine
     right: Affine

@@ -16,6 +16,8 @@ _warned: set[str] = set()
 
 
 class Choice(NamedTuple):
+    """The backend that `choose` takes. Print it to see why."""
+
     backend: str
     detail: str = ""  # The instruction set of `native` or the card of `triton`, or why `auto` passed that over.
 

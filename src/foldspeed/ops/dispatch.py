@@ -80,6 +80,16 @@ def _checked(residual: Residual | None, tokens: Sequence[int], *read: Tensor | N
     return residual
 
 
+def _check_operands(weights: TriangleWeights) -> None:
+    """Backends take these a group of channels at a time, and would not see that one has too many."""
+    shape = weights.left.weight.shape
+    for name in ("left", "left_gate", "right", "right_gate"):
+        for x, wanted in zip(getattr(weights, name) or (), (shape, shape[:1]), strict=False):
+            if x is not None and x.shape != wanted:
+                shapes = f"{name} has a tensor of {list(x.shape)} in place of {list(wanted)}"
+                raise ValueError(f"The layers of the two operands must have one shape, but {shapes}.")
+
+
 def _is_apart(x: Tensor | None, base: Tensor) -> bool:
     """An op reads each token before it writes that token, so the base itself is safe. Another view of it is not."""
     return x is None or x is base or (is_plain(x) and x.untyped_storage() is not base.untyped_storage())
@@ -157,11 +167,7 @@ class Ops:
         module, dtype = self._pick("triangle_multiplication", x, weights)
         if shards.size == 1 and x.shape[-3] != x.shape[-2]:
             raise ValueError(f"A whole pair is square, but this one has shape {list(x.shape)}. Pass its `shards`.")
-        if weights.left.weight.shape != weights.right.weight.shape:
-            shapes = [list(side.weight.shape) for side in (weights.left, weights.right)]
-            raise ValueError(
-                f"The weights of the two operands must have one shape, but have {shapes[0]} and {shapes[1]}."
-            )
+        _check_operands(weights)
         residual = _checked(residual, x.shape[:-1], x, mask)
         return module.triangle_multiplication(x, _token_mask(mask, x), weights, shards, residual, eps, dtype)
 

@@ -10,7 +10,7 @@ _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def device_for(name: torch.device | str, backend: str = "auto") -> torch.device:
-    """ "auto" is a GPU where there is one that the backend runs on."""
+    """The device of that name. "auto" is a GPU where there is one that the backend runs on."""
     counts = {"cuda": torch.cuda.device_count() * torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
     if name == "auto":
         kinds = {"native": (), "triton": ("cuda",)}.get(backend, counts)
@@ -49,5 +49,6 @@ def dtype_for(precision: str, backend: str = "auto", device: torch.device | str 
 
 
 def autocast(dtype: torch.dtype, device: torch.device | str = "cpu") -> torch.autocast:
+    """torch's autocast for a 16-bit dtype, and none for a wider one."""
     is_half = dtype in (torch.bfloat16, torch.float16)
     return torch.autocast(torch.device(device).type, dtype if is_half else None, enabled=is_half)

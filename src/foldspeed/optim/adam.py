@@ -9,6 +9,7 @@ from torch import Tensor
 
 from foldspeed.errors import SettingError
 from foldspeed.memory import available
+from foldspeed.ops.arguments import is_plain
 from foldspeed.optim.update import Entry, update
 from foldspeed.parallel.parts import clipping_factor, gradient_norm, is_sharded, local
 
@@ -104,18 +105,22 @@ class HybridAdam(torch.optim.Optimizer):
     def _marks(self, x: Tensor) -> tuple[Any, ...]:
         """They differ once anything but `step` has changed the parameter or replaced its state."""
         own = getattr(x, "_local_tensor", x)
-        return x._version, own._version, own.data_ptr(), own.shape, own.dtype, *map(id, self.state[x].values())
+        place = own.data_ptr() if is_plain(own) else None
+        return x._version, own._version, place, own.shape, own.stride(), own.dtype, *map(id, self.state[x].values())
 
     def _entry(self, x: Tensor, group: dict[str, Any]) -> Entry:
         assert x.grad is not None
         if x.grad.is_sparse or not x.is_floating_point():
             raise SettingError(f"{type(self).__name__} takes real, dense gradients. Use torch's Adam or SparseAdam.")
+        if (gradient := _bare(x.grad)).shape != (weights := _bare(x)).shape:
+            shapes = f"{list(gradient.shape)}, but its parameter has {list(weights.shape)}"
+            raise SettingError(f"A gradient has shape {shapes}. Set it to None, and run backward again.")
         state, keys = self.state[x], _MOMENTS[: 2 + group["amsgrad"]]
         marks, entry = self._seen.get(x, (None, None))
-        if entry and marks == self._marks(x) and len(entry.moments) == len(keys):
-            return Entry(entry.weights, _bare(x.grad), *entry[2:])
+        if entry and marks == self._marks(x) and len(entry.moments) == len(keys) and entry.is_sound():
+            return Entry(entry.weights, gradient, *entry[2:])
         self._settle(x, state, keys)
-        weights, gradient, *moments = map(_bare, (x, x.grad, *(state[key] for key in keys)))
+        moments = [_bare(state[key]) for key in keys]
         master = _bare(state["master"]) if "master" in state else weights
         return Entry(weights, gradient, master, (*moments,), state["step"])
 
@@ -159,8 +164,21 @@ class HybridAdam(torch.optim.Optimizer):
 class CPUAdam(HybridAdam):
     """`HybridAdam` with all of its state on the host."""
 
-    def __init__(self, params: _Parameters, *args: Any, **settings: Any) -> None:
-        super().__init__(params, *args, **settings, device_budget=0)
+    def __init__(
+        self,
+        params: _Parameters,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        amsgrad: bool = False,
+        *,
+        adamw_mode: bool = True,
+        maximize: bool = False,
+        max_grad_norm: float | None = None,
+    ) -> None:
+        named: dict[str, Any] = {"adamw_mode": adamw_mode, "maximize": maximize, "max_grad_norm": max_grad_norm}
+        super().__init__(params, lr, betas, eps, weight_decay, amsgrad, **named, device_budget=0)
 
 
 def _wide(x: Tensor) -> torch.dtype:

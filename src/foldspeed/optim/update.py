@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from foldspeed.ops.arguments import is_plain
 from foldspeed.ops.native import library
 
 _IN_CACHE = 2**18  # Elements in a batch, where the weights are on the host.
@@ -28,6 +29,15 @@ class Entry(NamedTuple):
     master: Tensor
     moments: tuple[Tensor, ...]
     step: Tensor
+
+    def is_sound(self) -> bool:
+        """Whether that still holds. Setting a tensor's `.data` can undo it, and no fused kernel would notice."""
+        shape, device = self.weights.shape, self.step.device
+        wide = torch.float64 if self.weights.dtype == torch.float64 else torch.float32
+        for x in (self.master, *self.moments):
+            if x.dtype != wide or x.shape != shape or x.device != device or not x.is_contiguous():
+                return False
+        return self.step.dtype == torch.float32 and self.step.ndim == 0
 
 
 def update(entries: Sequence[Entry], group: Mapping[str, Any], divisor: float) -> None:
@@ -51,7 +61,7 @@ def update(entries: Sequence[Entry], group: Mapping[str, Any], divisor: float) -
 def _suits_our_kernel(x: Entry) -> bool:
     weights, gradient = x.weights, x.gradient
     dtype = torch.float32 if x.master is weights else torch.bfloat16
-    is_alike = weights.dtype == gradient.dtype == dtype and weights.shape == gradient.shape
+    is_alike = weights.dtype == gradient.dtype == dtype and is_plain(weights) and is_plain(gradient)
     return is_alike and weights.is_cpu and gradient.is_cpu and weights.is_contiguous() and gradient.is_contiguous()
 
 

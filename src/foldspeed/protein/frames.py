@@ -49,11 +49,6 @@ class Frames(NamedTuple):
             return Frames(self.rotation.unsqueeze(dim), self.translation.unsqueeze(dim))
         return Frames(self.rotation.unsqueeze(dim - 2), self.translation.unsqueeze(dim - 1))
 
-    def compose(self, other: "Frames") -> "Frames":
-        """The frames that apply `other`, then these."""
-        with full_precision(self.rotation):
-            return Frames(self.rotation @ other.rotation, self.apply(other.translation))
-
     def apply(self, points: Tensor) -> Tensor:
         """Local points [..., 3] -> global ones."""
         # Unlike matmul, einsum does not copy a rotation for each point that it is broadcast to.
