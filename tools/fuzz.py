@@ -23,9 +23,9 @@ import gemmi
 import numpy as np
 
 from foldspeed.data import read_jobs, read_structure, survey
-from foldspeed.data.templates import file_of_hit, hits_in
+from foldspeed.data.hits import file_of_hit, hits_in, read_hits
 from foldspeed.data.text import read_text
-from foldspeed.errors import FoldspeedError, InputError, raise_problems
+from foldspeed.errors import FoldspeedError, raise_problems
 
 ASSETS = Path(__file__).parents[1] / "tests/assets"
 WEIGHTS = ("safetensors", "npz", "pt")
@@ -116,8 +116,8 @@ def read(kind: str, path: Path) -> None:
 
         _of_file(path, 1)
     elif kind == "m8":
-        if not [file_of_hit(path.parent, x) for x in hits_in(read_text(path))]:
-            raise InputError(path, "No hits.")
+        for hit in itertools.chain(hits_in(read_text(path)), *read_hits(path).values()):
+            file_of_hit(path.parent, hit)
     elif kind in ("pdb", "cif"):
         raise_problems(survey(path).problems + read_jobs(path).problems)
         assert all(np.isfinite(x.positions).all() for x in read_structure(path))

@@ -123,6 +123,13 @@ def test_a_row_may_name_its_alignment_and_templates(write):
     assert found.problems[0].line == 3 and str(alignment) in found.problems[0].message
 
 
+def test_a_column_is_read_or_noted(write):
+    write("a.a3m", a3m("MKTA", 3))
+    found = read_jobs(write("x.csv", "id,sequence,A3M_path,template\na,MKTA,a.a3m,t.pdb\n"))
+    assert found.jobs[0].chains[0].depth == 3
+    assert found.notes[0].endswith("templatepath are read, and not 'template'.")
+
+
 def test_one_alignment_for_each_protein_serves_many_pairs(write, tmp_path):
     for name, text in {"a": a3m("MKTA", 3), "b": a3m("GSH", 2), "c": a3m("WWA", 1)}.items():
         write(f"msas/{name}.a3m", text)

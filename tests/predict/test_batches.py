@@ -136,6 +136,12 @@ def test_a_monomers_weights_fold_a_complex_only_when_asked(fasta, tmp_path):
     assert complex_features([2], (0, 0), encode("MKMK"), False)["residue_index"].tolist() == [0, 1, 202, 203]
 
 
+def test_a_job_that_lacks_the_score_to_rank_by_says_which_it_takes(fasta, tmp_path, caplog):
+    randomise(fs.AlphaFold(small_config())).save(path := tmp_path / "monomer.safetensors")
+    (found,) = fs.predict(fasta(a=X), tmp_path / "out", path, rank="iptm", **ALONE)
+    assert "a has no iptm score, so it is ranked by ptm." in caplog.text and found.score("iptm") == 100 * found.ptm
+
+
 def test_each_job_takes_the_models_that_suit_it(tmp_path):
     (tmp_path / "params").mkdir()
     for name in (f"params_model_{i}{kind}.npz" for i in range(1, 6) for kind in ("", "_ptm", "_multimer_v3")):
@@ -319,7 +325,7 @@ def test_hits_of_the_server_or_of_a_table_become_templates(multimer, fasta, tmp_
     )
     assert not np.allclose(found.chain.positions, plain.chain.positions, atol=1e-2)
 
-    for name, content in (structures | {"hits.m8": hits}).items():
+    for name, content in (structures | {"hits.m8": hits.rpartition("101\t../x")[0]}).items():
         (tmp_path / name).write_text(content)
     settings |= {"alignments": tmp_path / "out/a.a3m", "pdb_hit_file": tmp_path / "hits.m8", "local_pdb_path": tmp_path}
     np.testing.assert_array_equal(

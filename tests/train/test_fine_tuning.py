@@ -209,6 +209,31 @@ def test_several_devices_tune_and_validate_as_one_does(data, start, tmp_path, pl
     assert (ours - theirs).norm() < 0.05 * (theirs - first).norm()
 
 
+@pytest.mark.parametrize(
+    ("line", "cure"),
+    [
+        ("learning_rate = 0.1", "sets train.learning_rate"),
+        ("warmup-steps = 1", "sets train.warmup_steps"),
+        ('version = "1"', "Write version = 1"),
+        ("version = 2", "Upgrade"),
+        (r'weights = "C:\Users\w.npz"', "single quotes"),
+        (r'weights = "C:\my\w.npz"', "single quotes"),
+    ],
+)
+def test_a_slip_in_a_file_of_settings_is_given_its_own_cure(data, tmp_path, line, cure):
+    (path := tmp_path / "my.toml").write_text(f"{line}\n")
+    with pytest.raises(fs.InputError, match=cure):
+        fs.train(data, tmp_path / "out", config=path)
+
+
+def test_a_run_that_is_past_its_steps_says_so_and_keeps_its_record(data, tmp_path, caplog):
+    for steps in (2, 1):
+        weights = fs.train(data, tmp_path / "out", preset=CONFIG, steps=steps)
+    assert "past step 1 already" in caplog.text and read_toml(tmp_path / "out/config.toml")["steps"] == 2
+    with pytest.raises(fs.InputError, match="validated nothing"):
+        fs.AlphaFold.from_file(weights.with_name("best.safetensors"))
+
+
 @pytest.mark.parametrize("number", ["9" * 5000, "0x" + "f" * 5000], ids=["decimal", "hexadecimal"])
 def test_a_number_too_long_to_print_is_refused_with_its_file(data, tmp_path, number):
     (path := tmp_path / "my.toml").write_text(f"steps = {number}\n")

@@ -42,6 +42,7 @@ def test_deepminds_file_comes_back_bit_for_bit(name, is_full, tmp_path, monkeypa
         ("tiny_multimer", "a.pt", "Only a monomer's"),
         ("tiny", "a.ckpt", "names no format"),
         ("tiny", "own.safetensors", "--overwrite"),
+        ("tiny", "own.safetensors/a.safetensors", "cannot be written"),
     ],
 )
 def test_what_could_not_be_used_is_not_written(tmp_path, preset, target, message):

@@ -184,7 +184,7 @@ def _record_job(source: Path, record: Record, line: int, remarks: Remarks) -> Jo
 
 
 def _table_jobs(source: Path, remarks: Remarks) -> Iterator[Job]:
-    if not (rows := list(table_rows(source, _list_of_jobs(source, "\n")))):
+    if not (rows := list(table_rows(source, _list_of_jobs(source, "\n"), remarks.notes))):
         raise InputError(source, "The table has a header but no row. Add a job.")
     jobs, wanted = [], defaultdict[Path | None, set[str]](set)
     for row in rows:

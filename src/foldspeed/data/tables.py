@@ -3,6 +3,7 @@
 import csv
 import io
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -25,6 +26,7 @@ SUMMARY_COLUMNS = (
     "recycles",
     "file",
 )
+_COLUMNS = ("id", "sequence", "a3mpath", "templatepath")
 _SEPARATORS = ",\t;|"
 _LINES_OF_TITLE = 20
 
@@ -35,9 +37,11 @@ class Row(NamedTuple):
     templates: Path | None
 
 
-def table_rows(path: Path, text: str) -> Iterator[Row]:
+def table_rows(path: Path, text: str, notes: list[str]) -> Iterator[Row]:
     lines = text.split("\n")
     start, separator, names = _header(path, lines)
+    if unread := [repr(x[:30]) for x in names if x and x not in _COLUMNS]:
+        notes.append(f"{path}: only {', '.join(_COLUMNS)} are read, and not {', '.join(unread[:8])}.")
     reader = csv.reader(
         io.StringIO("\n".join(lines[start + 1 :])), delimiter=separator, skipinitialspace=True, strict=True
     )
@@ -52,7 +56,7 @@ def table_rows(path: Path, text: str) -> Iterator[Row]:
             given = dict(zip(names, cells, strict=False))
             if any(cells) and not (cells[0].startswith("#") and not given.get("sequence")):
                 record = Record(given.get("id", ""), number - 1, given.get("sequence", "").replace("\n", " "))
-                yield Row(record, *(_beside(path, given.get(name)) for name in ("a3mpath", "templatepath")))
+                yield Row(record, *(_beside(path, given.get(name)) for name in _COLUMNS[2:]))
     except csv.Error as error:
         raise InputError(
             path, f"The row cannot be read ({error}). Check its quotes.", start + 1 + reader.line_num
@@ -61,7 +65,8 @@ def table_rows(path: Path, text: str) -> Iterator[Row]:
 
 def _header(path: Path, lines: list[str]) -> tuple[int, str, list[str]]:
     def cells(line: str, separator: str) -> list[str]:
-        return [cell.strip(" \t\"'").lower() for cell in line.split(separator)]
+        names = (cell.strip(" \t\"'").lower() for cell in line.split(separator))
+        return [re.sub("^(a3m|template)[ _-]path$", r"\1path", name) for name in names]
 
     for number, line in enumerate(lines[:_LINES_OF_TITLE]):
         for separator in _SEPARATORS:

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -78,33 +78,6 @@ def read_templates(
             f"{path}: chain {chain.id} covers {resolved.sum()} of {len(query)} residues, {identity:.0%} identical."
         )
     return found
-
-
-def hits_in(table: str, queries: Collection[str] | None = None) -> list[str]:
-    """The targets of an M8 table, such as 4faz_C, best first."""
-    return list(dict.fromkeys(hit for query, hit in _rows(table) if queries is None or query in queries))
-
-
-def hits_by_query(table: str) -> dict[str, list[str]]:
-    found: dict[str, list[str]] = {}
-    for query, hit in dict.fromkeys(_rows(table)):
-        found.setdefault(query, []).append(hit)
-    return found
-
-
-def _rows(table: str) -> Iterator[tuple[str, str]]:
-    rows = (cells for line in table.splitlines() if len(cells := line.split()) >= 12)
-    return ((cells[0], cells[1]) for cells in rows if re.fullmatch(r"\w{1,50}_\w{1,20}", cells[1], re.ASCII))
-
-
-def file_of_hit(folder: Path, hit: str) -> tuple[Path, str]:
-    """In a flat folder, or in one that is divided as the PDB's archive is. -> the file and the chain."""
-    entry, _, chain = hit.rpartition("_")
-    names = [
-        f"{x}.{kind}{end}" for x in (entry.lower(), entry.upper()) for kind in ("cif", "pdb") for end in ("", ".gz")
-    ]
-    paths = [parent / name for parent in (folder, folder / entry[1:3].lower()) for name in names]
-    return next((path for path in paths if path.exists()), paths[0]), chain
 
 
 def _of_hits(

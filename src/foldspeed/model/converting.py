@@ -1,5 +1,6 @@
 """Weights from one program's format to another's."""
 
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -7,7 +8,7 @@ import torch
 
 from foldspeed.config import Config
 from foldspeed.errors import InputError
-from foldspeed.files import AnyPath, atomic
+from foldspeed.files import AnyPath, atomic, check_writable
 from foldspeed.model.alphafold import AlphaFold
 from foldspeed.weights.deepmind import config_for, to_deepmind
 from foldspeed.weights.openfold import to_openfold
@@ -28,7 +29,9 @@ def convert(source: AnyPath, target: AnyPath, *, overwrite: bool = False) -> Pat
     model = AlphaFold.from_file(source)
     if kind != ".safetensors":
         _check_fits(model, source, kind)
-    target.parent.mkdir(parents=True, exist_ok=True)
+    with suppress(OSError):
+        target.parent.mkdir(parents=True, exist_ok=True)
+    check_writable(target)
     if kind == ".safetensors":
         model.save(target)
         return target

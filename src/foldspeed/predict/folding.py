@@ -70,11 +70,17 @@ class Prediction:
         """All chains as one."""
         return joined(self.chains)
 
-    def score(self, by: str) -> float:
-        """From 0 to 100. Where the weights or the job lack what `by` needs, the nearest that there is."""
+    def metric(self, by: str) -> str:
+        """What ranks it: `by`, or where the weights or the job lack what that needs, the nearest that there is."""
         if self.ptm is None or by == "plddt" or (by == "auto" and self.iptm is None):
+            return "plddt"
+        return "ptm" if self.iptm is None else "multimer" if by == "auto" else by
+
+    def score(self, by: str) -> float:
+        """From 0 to 100, by that `metric`."""
+        if (by := self.metric(by)) == "plddt" or self.ptm is None:
             return float(self.plddt.mean())
-        iptm = self.ptm if self.iptm is None else self.iptm
+        iptm = self.iptm or 0.0
         return 100 * {"ptm": self.ptm, "iptm": iptm}.get(by, 0.8 * iptm + 0.2 * self.ptm)
 
     def __str__(self) -> str:

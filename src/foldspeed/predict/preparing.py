@@ -15,9 +15,8 @@ import numpy as np
 from foldspeed.data import Job, JobChain, Templates, read_structure, read_templates
 from foldspeed.data.database import Database
 from foldspeed.data.folders import Kind, kind_of
+from foldspeed.data.hits import file_of_hit, hits_in, read_hits
 from foldspeed.data.server import MODES, Server
-from foldspeed.data.templates import file_of_hit, hits_in
-from foldspeed.data.text import read_text
 from foldspeed.errors import FoldspeedError, InputError, SettingError
 from foldspeed.features import single_sequence
 from foldspeed.features.pairing import pair_by_species
@@ -44,11 +43,7 @@ class Sources:
             contact, is_complete = os.environ.get("FOLDSPEED_CONTACT", ""), settings.pair_strategy == "complete"
             self.server = Server(url, settings.msa_mode or MODES[0], is_complete, settings.msa_timeout, contact)
         self.searcher = self.server or (Database(Path(settings.database)) if settings.database else None)
-        self.hits = read_text(settings.pdb_hit_file) if settings.pdb_hit_file else ""
-        if settings.pdb_hit_file and not hits_in(self.hits):
-            raise InputError(
-                settings.pdb_hit_file, "This has no hits such as 4faz_C in twelve columns. Give an M8 table."
-            )
+        self.hits = read_hits(settings.pdb_hit_file) if settings.pdb_hit_file else {}
         if settings.local_pdb_path and not Path(settings.local_pdb_path).is_dir():
             raise InputError(
                 settings.local_pdb_path, "There is no such folder. Name the one with the hits' structures."
@@ -133,8 +128,8 @@ class Sources:
     def _templates(self, job: Job, number: int, table: str | None) -> Templates:
         settings, hits, notes = self.settings, [], []
         if settings.local_pdb_path:
-            names = hits_in(self.hits, (job.name, str(101 + number)))[: settings.max_template_hits]
-            hits = [file_of_hit(Path(settings.local_pdb_path), name) for name in names]
+            names = [*dict.fromkeys(x for query in (job.name, str(101 + number)) for x in self.hits.get(query, ()))]
+            hits = [file_of_hit(Path(settings.local_pdb_path), x) for x in names[: settings.max_template_hits]]
         elif settings.search_templates and self.server and table is None:
             notes.append("none were asked of the server, as this protein came with its alignment.")
         elif settings.search_templates and self.server and table:

@@ -72,7 +72,9 @@ class Ranking:
         """-> the job's rows of the table."""
         assert self.stage
         stage, job, best, by, rows = self.stage, self.job, ranked[0], self.settings.rank, []
-        by = "plddt" if best.ptm is None else by if by != "auto" else "plddt" if best.iptm is None else "multimer"
+        by = best.metric(by)
+        if self.settings.rank not in ("auto", by):
+            self.folder.say(f"{job} has no {self.settings.rank} score, so it is ranked by {by}.", logging.WARNING)
         self.folder.say(f"reranking models by '{by}' metric")
         for rank, x in enumerate(ranked, 1):
             self.folder.say(f"rank_{rank:03d}_{x.tag} {x}")

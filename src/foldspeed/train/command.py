@@ -111,6 +111,9 @@ def _request(given: Table) -> Request:
     given = dict(given)
     for name in _NOT_FOR_USERS & {key.partition(".")[0] for key in given}:
         raise SettingError(f"{name} is not a setting. Those of the data are under `dataset`.")
+    for name in given:
+        if (key := FLAGS.get(name.replace("-", "_"), name)) != name:
+            raise SettingError(f"{name} is not a setting. The flag of that name sets {key}: use that.")
     preset, steps = given.pop("preset", None), _whole("steps", given.pop("steps", _STEPS), 0)
     _whole("seed", given.get("seed", 0), 0)
     _whole("batch size", given.get("batch_size", 1), 1)

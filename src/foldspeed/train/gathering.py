@@ -11,8 +11,8 @@ from foldspeed.data.a3m import a3m_text, read_alignment
 from foldspeed.data.candidates import Candidates
 from foldspeed.data.examples import Member
 from foldspeed.data.folders import stem_of
+from foldspeed.data.hits import file_of_hit, hits_in
 from foldspeed.data.index import Index
-from foldspeed.data.templates import file_of_hit, hits_by_query, hits_in
 from foldspeed.data.training import Matching
 from foldspeed.errors import SettingError, raise_problems
 from foldspeed.files import write_text
@@ -102,7 +102,7 @@ class _Searches:
 
 def _add_templates(found: TrainingSet, candidates: Candidates, searches: _Searches, out: Path) -> None:
     settings, hits = searches.sources.settings, dict[str, list[tuple[Path, str]]]()
-    listed = hits_by_query(searches.sources.hits)
+    listed = searches.sources.hits
 
     def of_table(structure: str, member: Member) -> list[tuple[Path, str]]:
         stems = [stem_of(x) for x in (structure, *(member.alignment.source[:1] if member.alignment else ()))]

@@ -82,6 +82,9 @@ def start(
             folder.resume(saved, trainer)
             was = saved.plan.run
             log.info(f"Resuming after step {trainer.steps}.")
+            if steps < trainer.steps:
+                log.warning(f"It is past step {steps} already. --steps is the step to stop at: give a later one.")
+                steps = trainer.steps
             if (was.precision, was.backend) != (run.precision, run.backend):
                 log.info(f"Until now it had precision {was.precision} and backend {was.backend}.")
         examples = [selection.examples[i] for i in selection.training]

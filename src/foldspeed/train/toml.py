@@ -26,9 +26,12 @@ def read_toml(path: Path) -> Table:
     except (ValueError, RecursionError) as error:
         line = re.search(r"at line (\d+)", str(error))
         cure = 'Write each setting as name = value, with quotes around text: precision = "bf16".'
+        if re.search("hex value|Unescaped '.'", str(error)):
+            cure = "Put a path with backslashes in single quotes."
         raise InputError(path, f"This is not TOML: {error}. {cure}", int(line[1]) if line else None) from None
     if (version := given.pop("version", VERSION)) != VERSION:
-        raise InputError(path, f"Its format is version {version!r}, and not {VERSION}. Upgrade foldspeed.")
+        cure = "Upgrade foldspeed." if type(version) is int and version > VERSION else f"Write version = {VERSION}."
+        raise InputError(path, f"Its format is version {version!r}, and not {VERSION}. {cure}")
     return located({key: _plain(x) for key, x in given.items()}, path.parent)
 
 

@@ -23,6 +23,8 @@ def find_weights(path: AnyPath) -> Path:
     """The file itself, or the one file of weights in a folder."""
     path = Path(path)
     if not path.exists():
+        if path.name == "best.safetensors" and (last := path.with_name("weights.safetensors")).is_file():
+            raise InputError(path, f"There is no such file, as the run has validated nothing. Use {last}.")
         raise InputError(path, f"There is no such file. {_FORMATS}")
     if not path.is_dir():
         return path
