@@ -25,8 +25,14 @@ def serve_jax(folder: Path, blocks: int, precision: str, chunk: int) -> None:
     """Runs in JAX's environment. For each line that it reads, it makes one pass and prints the seconds."""
     import haiku as hk
     import jax
-    from alphafold.model import config, modules
+    from alphafold.model import all_atom, config, modules
 
+    def torsions(*args, original=all_atom.atom37_to_torsion_angles, **kwargs):
+        """A first residue has no omega. DeepMind's code scales rounding noise to unit length there, and we give 0."""
+        found = original(*args, **kwargs)
+        return {key: x.at[:, 0, 0].set(0) if key.endswith("sin_cos") else x for key, x in found.items()}
+
+    all_atom.atom37_to_torsion_angles = torsions
     settings = config.model_config(MODEL).model
     changes = {"global_config.bfloat16": precision == "bf16", "global_config.subbatch_size": chunk or None}
     changes |= {"global_config.deterministic": True, "embeddings_and_evoformer.evoformer_num_block": blocks}
@@ -87,8 +93,6 @@ def compare(args: argparse.Namespace, folder: Path) -> None:
     chain, alignment = made_up_protein(args.residues, 128 + 1024)
     sizes = replace(model.config.features, clusters=128, extra_rows=1024, recycles=0)
     batch = prediction_features(alignment, sizes, templates=[chain] * 4)
-    if args.tune:  # DeepMind's code fills a template's undefined torsions with rounding noise, which would show.
-        batch |= {key: 0 * x for key, x in batch.items() if key.startswith("template") and key.endswith("mask")}
     np.savez(folder / "batch.npz", **{key: (x[0] if key in PER_PASS else x).numpy() for key, x in batch.items()})
     if args.tune:
         del untuned.evoformer.blocks[args.blocks :]
