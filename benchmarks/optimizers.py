@@ -1,4 +1,4 @@
-"""Time one step of Adam on the 93M parameters of AlphaFold, in 4,000 tensors, on the CPU.
+"""Time one step of Adam on the 93M parameters of AlphaFold, in 5,044 tensors, on the CPU.
 
 python benchmarks/optimizers.py
 """
