@@ -65,7 +65,7 @@ def test_a_missing_build_is_passed_over_with_a_warning(reloaded, monkeypatch, tm
     library.load.cache_clear()
     shutil.copy(library.FOLDER / "kernels-portable.so", tmp_path)
     monkeypatch.setattr(library, "FOLDER", tmp_path)
-    with pytest.warns(RuntimeWarning, match="kernels-avx"):
+    with pytest.warns(RuntimeWarning, match="kernels-(avx|amx)"):
         assert str(choose()) == "native (portable)"
 
 
