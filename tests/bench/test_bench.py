@@ -2,6 +2,8 @@
 
 import json
 import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -113,6 +115,15 @@ def test_a_side_that_runs_out_of_memory_or_dies_is_reported():
             call(torch.empty, 2**50)
         with pytest.raises(running._Failure, match="died, with status 3"):
             call(os._exit, 3)
+
+
+def test_a_side_that_holds_a_lock_ends_without_a_warning():
+    script = (
+        "from foldspeed.bench import running\n"
+        "with running._process(1) as call:\n"
+        "    call(exec, 'import multiprocessing, sys; sys.held = multiprocessing.Lock()')"
+    )
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stderr == ""
 
 
 @pytest.mark.parametrize(

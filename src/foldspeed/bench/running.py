@@ -173,6 +173,8 @@ def _deaf_to_interrupts() -> Iterator[None]:
 
 def _serve(connection: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent gets it too, and ends this process.
+    # Otherwise a lock, which torch.compile makes, has a name that outlives this process, and Python warns of a leak.
+    multiprocessing.set_start_method("fork", force=True)
     while True:
         try:
             function, arguments = connection.recv()
