@@ -215,8 +215,9 @@ def any_optimizer_works(folder, name):
         return getattr(torch.optim, name)([x for x in parameters if x.ndim == 2 or name != "Muon"], **settings)
 
     shards = name not in ("LBFGS", "Adafactor", "Muon", "Rprop")
-    atol = 5e-3 if name == "Muon" else 1e-5  # It works in bfloat16.
-    same_as_plain([{}, {"zero": 3}, TP] if shards else [{}], partial(Classifier, optimizer), atol)
+    # Muon rounds to bfloat16 and magnifies what is small, so in float32 the order of a sum moves a weight by 0.03.
+    precision = 64 if name == "Muon" else 32
+    same_as_plain([{}, {"zero": 3}, TP] if shards else [{}], partial(Classifier, optimizer), precision=precision)
     if shards:
         resumes_under_another_plan(folder, {"zero": 2}, {"zero": 3}, optimizer)
     else:
