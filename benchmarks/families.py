@@ -58,7 +58,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path)
     parser.add_argument("--steps", type=int, default=2000)
-    parser.add_argument("--lora-steps", type=int, default=800)
+    parser.add_argument("--lora-steps", type=int, default=2000)
     args = parser.parse_args()
     spare_page_faults()
     logging.basicConfig(format="%(message)s")
