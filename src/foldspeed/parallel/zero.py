@@ -5,7 +5,7 @@ the step's last backward. Stage 1 also keeps whole gradients under `no_sync`, wh
 """
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -56,6 +56,10 @@ class Zero:
         self.root = self.units[-1]
         if hasattr(self.root, "set_reduce_scatter_unused_params"):  # From torch 2.13.
             self.root.set_reduce_scatter_unused_params(True)
+        else:
+            for unit in self.units:
+                if group := unit._get_fsdp_state()._fsdp_param_group:
+                    group.post_backward = partial(_reduce_unused_too, group, group.post_backward)
 
         self.parameters = list(module.parameters())
         self.used, self.watched, self.is_queued = [False] * len(self.parameters), set[int](), False
@@ -108,6 +112,15 @@ class Zero:
             yield
         finally:
             set_to(True)
+
+
+def _reduce_unused_too(group: Any, post_backward: Callable[..., None], *args: object) -> None:
+    """FSDP2 sends the gradients that exist, so ranks that used other parameters would send other lengths."""
+    for parameter in group.fsdp_params if group.reduce_grads else ():
+        whole = getattr(parameter, "_unsharded_param", None)
+        if whole is not None and whole.requires_grad and whole.grad is None:
+            whole.grad = torch.zeros_like(whole)
+    post_backward(*args)
 
 
 def _without_views(_: nn.Module, __: object, out: Any) -> Any:
